@@ -1,0 +1,3 @@
+from monge_dist.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Typed recipes. Nothing here imports torch."""

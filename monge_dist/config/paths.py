@@ -1,0 +1,22 @@
+"""Paths and URLs as recipes spell them."""
+
+import os
+from pathlib import Path
+
+PACKAGE_FOLDER = Path(__file__).parents[1]
+_BUILTIN = "builtin:"
+
+
+def shipped_folder(name: str) -> Path:
+    """A top-level folder of the project, which a wheel carries inside the package."""
+    return PACKAGE_FOLDER / name if (PACKAGE_FOLDER / name).is_dir() else PACKAGE_FOLDER.parent / name
+
+
+def expand_builtin(url: str) -> str:
+    """`builtin:shards` and `builtin:decoder` are the demo's files, wherever the package is installed."""
+    return str(PACKAGE_FOLDER / "demo_assets" / url.removeprefix(_BUILTIN)) if url.startswith(_BUILTIN) else url
+
+
+def absolute(url: str) -> str:
+    """The same place, whatever the working directory."""
+    return url if "://" in url or url.startswith(_BUILTIN) else os.path.abspath(os.path.expanduser(url))

@@ -1,0 +1,30 @@
+"""The environment variables through which a launcher describes the ranks."""
+
+import os
+import socket
+
+RENDEZVOUS_VARIABLE = "MONGE_DIST_RENDEZVOUS"
+
+
+def launched_ranks() -> int | None:
+    """The number of ranks, if a launcher such as torchrun started this process as one of them."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+def loopback_environment(rank: int, ranks: int, folder: str) -> dict[str, str]:
+    """For ranks on one machine. They meet through a file, because torch's TCP store listens on every interface."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        RENDEZVOUS_VARIABLE: f"file://{folder}/rendezvous",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks))),
+    }
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Protocols, costs and closed forms."""

@@ -1,0 +1,20 @@
+"""What the shard builder needs of a frozen CLIP model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from monge_dist.core.ragged import Rows
+
+
+class Encoder(Protocol):
+    def encode_captions(self, captions: Sequence[str]) -> Rows:
+        """`text`: pooled embeddings [rows, width]. `tokens`: the ragged per-token encodings. Both in fp16."""
+
+    def prepare_image(self, image: Image.Image) -> object:
+        """The photo at the model's input size."""
+
+    def encode_images(self, prepared: Sequence) -> np.ndarray:
+        """Raw embeddings [rows, width], in fp16."""

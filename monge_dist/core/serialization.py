@@ -1,0 +1,50 @@
+"""Nested state as one safetensors file. There is no pickle in it, so opening one runs no code."""
+
+import json
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from monge_dist.config.errors import MongeError
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "monge_dist"
+
+
+def serialize(kind: str, state: dict[str, Any]) -> bytes:
+    """`state` may hold tensors, dicts, lists, tuples and JSON's scalars. Tensors are named by their path."""
+    tensors: dict[str, Tensor] = {}
+
+    def outline(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            tensors[path[1:]] = value.detach().cpu().contiguous().clone()
+            return {"tensor": path[1:]}
+        if isinstance(value, dict):  # as pairs, since an optimiser's keys are integers
+            return {"dict": [[key, outline(item, f"{path}/{key}")] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            return [outline(item, f"{path}/{number}") for number, item in enumerate(value)]
+        return value
+
+    header = {"kind": kind, "format_version": FORMAT_VERSION, "state": outline(state, "")}
+    return safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
+
+
+def deserialize(kind: str, content: bytes, origin: str) -> dict[str, Any]:
+    def fill(value: Any) -> Any:
+        if isinstance(value, dict):
+            return tensors[value["tensor"]] if "tensor" in value else {key: fill(item) for key, item in value["dict"]}
+        return [fill(item) for item in value] if isinstance(value, list) else value
+
+    try:
+        tensors = safetensors.torch.load(content)
+        # safetensors hands out metadata only for files on a local disk.
+        header_size = int.from_bytes(content[:8], "little")
+        header = json.loads(json.loads(content[8 : 8 + header_size])["__metadata__"][_METADATA_KEY])
+        if header["format_version"] > FORMAT_VERSION:
+            raise MongeError(f"{origin} has format version {header['format_version']}; upgrade monge-dist")
+        if header["kind"] != kind:
+            raise MongeError(f"{origin} is a {header['kind']}, not a {kind}")
+        return fill(header["state"])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise MongeError(f"{origin} is damaged, or is not a monge-dist {kind}: {error}") from error

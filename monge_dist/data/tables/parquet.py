@@ -1,0 +1,63 @@
+"""Parquet: columns of numbers, or of lists of numbers, as embeddings are usually stored."""
+
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute, parquet
+
+from monge_dist.config.errors import MongeError
+from monge_dist.data.storage import Location
+from monge_dist.data.tables.table import Table, chunk_rows
+
+
+def open_parquet(location: Location) -> Table:
+    with location.open() as file:
+        reader = parquet.ParquetFile(file)
+        index = (reader.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        fields = [field for field in reader.schema_arrow if field.name not in index]
+        for field in fields:
+            kind = field.type.value_type if _is_list(field.type) else field.type
+            if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+                raise MongeError(f"{location}: column {field.name!r} holds {field.type}, not numbers; drop it")
+        names, rows = [field.name for field in fields], reader.metadata.num_rows
+        if not rows or not names:
+            raise MongeError(f"{location} is empty")
+        first = next(reader.iter_batches(1, columns=names))
+        widths = [len(column[0].as_py() or ()) if _is_list(column.type) else 1 for column in first.columns]
+
+    def values(column: pa.Array, name: str, width: int) -> np.ndarray:
+        if _is_list(column.type):
+            if (compute.list_value_length(column).to_numpy(zero_copy_only=False) != width).any():
+                raise MongeError(f"{location}: the lists in column {name!r} differ in length")
+            column = column.flatten()
+        if not pa.types.is_floating(column.type):
+            column = column.cast(pa.float64(), safe=False)
+        return column.to_numpy(zero_copy_only=False).reshape(-1, width)
+
+    def read() -> Iterator[np.ndarray]:
+        with location.open() as file:
+            batches = parquet.ParquetFile(file, pre_buffer=False).iter_batches(chunk_rows(sum(widths)), columns=names)
+            for batch in batches:
+                yield np.hstack(list(map(values, batch.columns, names, widths)))
+
+    has_lists = any(_is_list(field.type) for field in fields)
+    return Table(str(location), sum(widths), None if has_lists else names, read, rows)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def arrow_batches(table: Table, dtype: np.dtype) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    names = table.names or [f"y{column}" for column in range(table.width)]
+    schema = pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names])
+    return schema, (pa.record_batch(list(np.ascontiguousarray(c.T, dtype)), schema=schema) for c in table.chunks())
+
+
+def write_parquet(file: IO[bytes], table: Table, dtype: np.dtype) -> None:
+    schema, batches = arrow_batches(table, dtype)
+    with parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
+        for batch in batches:
+            writer.write_batch(batch)

@@ -1,0 +1,90 @@
+"""The ranks of a job."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor, distributed
+
+from monge_dist.config.errors import MongeError
+from monge_dist.config.ranks import RENDEZVOUS_VARIABLE, launched_ranks, loopback_environment
+from monge_dist.config.recipe import EngineSpec
+from monge_dist.core.hardware import default_device
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def share(self, content: bytes) -> bytes:
+        """The main rank's `content`, on every rank."""
+        if self.size == 1:
+            return content
+        size = int(self.sum(torch.tensor(len(content) * self.is_main, device=self.device)))
+        if not size:
+            return b""
+        buffer = torch.frombuffer(bytearray(content if self.is_main else size), dtype=torch.uint8).to(self.device)
+        distributed.broadcast(buffer, src=0)
+        return buffer.cpu().numpy().tobytes()
+
+    def copy_from_main(self, module: torch.nn.Module) -> None:
+        if self.size > 1:
+            for tensor in module.state_dict().values():
+                distributed.broadcast(tensor, src=0)
+
+
+@contextmanager
+def join_world(spec: EngineSpec) -> Iterator[World]:
+    """Join the ranks that the launcher's environment describes, or stand alone."""
+    if launched_ranks() is not None:
+        with _process_group(os.environ.get(RENDEZVOUS_VARIABLE, "env://"), spec.timeout) as world:
+            yield world
+    elif spec.kind in ("ddp", "deepspeed"):  # they need a process group even when it has one member
+        saved = dict(os.environ)
+        with TemporaryDirectory() as folder:
+            os.environ.update(loopback_environment(0, 1, folder))
+            try:
+                with _process_group(os.environ[RENDEZVOUS_VARIABLE], spec.timeout) as world:
+                    yield world
+            finally:
+                os.environ.clear()
+                os.environ.update(saved)
+    else:
+        yield World(default_device())
+
+
+@contextmanager
+def _process_group(rendezvous: str, timeout: float) -> Iterator[World]:
+    from accelerate import PartialState
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    on_gpu = torch.cuda.is_available()
+    if on_gpu and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
+        raise MongeError(f"more ranks than the {torch.cuda.device_count()} GPUs of this machine; lower --nproc")
+    # Without `cpu`, accelerate makes each CPU rank a job of its own, and says nothing.
+    state = PartialState(
+        cpu=not on_gpu, init_method=rendezvous, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+    )
+    try:
+        if not distributed.is_initialized() or (state.process_index, state.num_processes) != (rank, size):
+            raise MongeError(f"rank {rank} of {size} came up as {state.process_index} of {state.num_processes}")
+        yield World(state.device if on_gpu else torch.device("cpu"), rank, size)
+        state.wait_for_everyone()
+        distributed.destroy_process_group()
+    finally:
+        PartialState._reset_state()

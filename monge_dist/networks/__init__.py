@@ -1,0 +1,1 @@
+"""Maps, potentials, and the frozen encoders and decoders."""

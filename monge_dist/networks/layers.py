@@ -1,0 +1,44 @@
+"""Networks on one vector."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def output_layer(inputs: int, outputs: int) -> nn.Linear:
+    """Starts small, so that training starts from the closed-form map. A potential's constant would be useless."""
+    layer = nn.Linear(inputs, outputs, bias=outputs > 1)
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter.mul_(0.01)
+    return layer
+
+
+def projection(inputs: int, outputs: int) -> nn.Module:
+    return nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs)
+
+
+def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
+    hidden = [part for layer in range(layers) for part in (nn.Linear(width if layer else inputs, width), nn.GELU())]
+    return nn.Sequential(*hidden, output_layer(width, outputs))
+
+
+class GatedBlock(nn.Module):
+    """A residual SwiGLU layer."""
+
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        # Two layers, not one of twice the width: splitting its output costs a copy in the backward pass.
+        self.gate = nn.Linear(width, inner, bias=False)
+        self.up = nn.Linear(width, inner, bias=False)
+        self.down = nn.Linear(inner, width, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed = self.norm(hidden)
+        return hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+def gated_network(inputs: int, outputs: int, width: int, layers: int, inner: int) -> nn.Sequential:
+    blocks = [GatedBlock(width, inner) for _ in range(layers)]
+    return nn.Sequential(projection(inputs, width), *blocks, output_layer(width, outputs))

@@ -1,0 +1,1 @@
+"""Losses, as ordered phases of updates."""

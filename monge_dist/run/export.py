@@ -1,0 +1,33 @@
+"""The finished map as one safetensors file, which needs neither the run nor DeepSpeed."""
+
+import os
+
+from torch import nn
+
+from monge_dist.config.errors import MongeError
+from monge_dist.core.serialization import deserialize, serialize
+from monge_dist.data.storage import Location
+from monge_dist.networks.building import MapDescription, build_map
+from monge_dist.run.folder import MAP_NAME
+
+
+def save_map(transport: nn.Module, description: MapDescription, step: int, location: Location) -> None:
+    state = {"description": description.model_dump(mode="json"), "step": step, "weights": transport.state_dict()}
+    location.write(serialize("map", state))
+
+
+class ExportedMap:
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        """`run` is a run folder or an exported file, as a path or an fsspec URL."""
+        location = Location.of(run)
+        if not location.fs.isfile(location.path):
+            folder, location = location, location / MAP_NAME
+            if not location.exists():
+                cause = "has no map yet; its `train` command, run again, finishes it"
+                raise MongeError(f"{folder} {cause if (folder / 'recipe.toml').exists() else 'is not a run folder'}")
+        self.location = location
+        state = deserialize("map", location.read(), str(location))
+        self.description = MapDescription.model_validate(state["description"])
+        self.step: int = state["step"]
+        self.module = build_map(self.description).requires_grad_(False).eval()
+        self.module.load_state_dict(state["weights"])

@@ -1,0 +1,30 @@
+"""The program that the launcher starts for each rank. The recipe arrives as one line of standard input."""
+
+import json
+import os
+import sys
+import threading
+
+from monge_dist.config.errors import errors_as_messages
+from monge_dist.config.loading import parse_recipe
+from monge_dist.config.signals import STOPPED_EXIT_CODE
+from monge_dist.run.folder import RunFolder
+from monge_dist.run.train import train_here
+
+
+def _end_with_launcher() -> None:
+    """The pipe closes when the launcher dies, and the run folder's lock dies with it."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main() -> None:
+    recipe = parse_recipe(json.loads(sys.stdin.readline()))
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    with errors_as_messages(f"error on rank {os.environ['RANK']}"):
+        finished = train_here(recipe, RunFolder(sys.argv[1]))
+    sys.exit(0 if finished else STOPPED_EXIT_CODE)
+
+
+if __name__ == "__main__":
+    main()

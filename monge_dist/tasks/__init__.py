@@ -1,0 +1,1 @@
+"""What each job plugs into the training loop."""

@@ -1,0 +1,99 @@
+"""Captions to CLIP image embeddings, without pairs, under the cosine cost."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from monge_dist.config.errors import MongeError
+from monge_dist.config.recipe import TextToImageRecipe
+from monge_dist.core.costs import cosine
+from monge_dist.core.gaussian import Gaussian
+from monge_dist.core.points import Points, vectors, with_vectors
+from monge_dist.core.protocols import Stream, Task
+from monge_dist.core.ragged import Rows, rechunk
+from monge_dist.data.batches import text_points, to_tensor
+from monge_dist.data.noise import PositionNoise
+from monge_dist.data.shard_reader import ShardSet
+from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.evaluation.metrics import paired_scores
+from monge_dist.networks.building import MapDescription, build_map, vector_network
+from monge_dist.networks.sphere import SpherePotential, start_on_sphere
+from monge_dist.objectives.saddle import saddle_phases
+
+MOMENT_ROWS = 50_000
+SCORED_PAIRS = 2_000
+_INFERENCE_ROWS = 512
+_CPU = torch.device("cpu")
+
+
+def describe_map(recipe: TextToImageRecipe, shards: ShardSet) -> MapDescription:
+    widths = shards.manifest.widths
+    return MapDescription(
+        network=recipe.map,
+        source_width=widths["text"],
+        target_width=widths["image"],
+        token_width=widths["tokens"] if recipe.map.kind == "transformer" else None,
+        clip=shards.manifest.clip,
+    )
+
+
+def text_fields(description: MapDescription) -> list[str]:
+    return ["text", "tokens"] if description.token_width else ["text"]
+
+
+def direction_moments(shards: ShardSet) -> tuple[Gaussian, Gaussian]:
+    """Of the training captions' and images' unit vectors."""
+    moments = []
+    for part in ("text", "image"):
+        blocks = shards.part(part, [part]).spread_blocks(MOMENT_ROWS)
+        moments.append(Gaussian.fit(functional.normalize(to_tensor(block[part], _CPU)) for block in blocks))
+        if moments[-1].spread < 1e-6:
+            raise MongeError(f"all {part} embeddings in {shards.folder} point the same way; there is nothing to learn")
+    return moments[0], moments[1]
+
+
+@torch.no_grad()
+def map_captions(transport: nn.Module, chunks: Iterable[Rows]) -> Tensor:
+    device = next(transport.parameters()).device
+    return torch.cat([transport(text_points(rows, device)) for rows in rechunk(chunks, _INFERENCE_ROWS)])
+
+
+def build_task(recipe: TextToImageRecipe, share: BatchShare, device: torch.device) -> tuple[Task, MapDescription]:
+    shards = ShardSet(recipe.data.shards)
+    description = describe_map(recipe, shards)
+    width, seed, fields = description.target_width, recipe.train.seed, text_fields(description)
+    transport = build_map(description)
+    potential = SpherePotential(vector_network(recipe.potential, width, 1), width)
+    texts, images = direction_moments(shards)
+    start_on_sphere(transport, potential, texts, images, shards.manifest.norms["image"], recipe.start)
+
+    noise, noise_size = PositionNoise(width, (seed, 2), device), recipe.data.noise * texts.spread
+
+    def noisy_captions(rows: Rows) -> Points:
+        points = text_points(rows, device)
+        directions = functional.normalize(vectors(points))
+        return with_vectors(points, directions.add_(noise(rows["position"]), alpha=noise_size))  # type: ignore[arg-type]
+
+    def embeddings(rows: Rows) -> Points:
+        return to_tensor(rows["image"], device)
+
+    mix = recipe.data.mix_blocks
+    streams: dict[str, Stream] = {
+        "source": BlockStream(shards.part("text", fields), share, (seed, 0), mix, noisy_captions),
+        "target": BlockStream(shards.part("image", ["image"]), share, (seed, 1), mix, embeddings),
+    }
+
+    @cache
+    def pairs() -> Rows:
+        return shards.part("test", [*fields, "image"]).sample(SCORED_PAIRS)
+
+    def score(candidate: nn.Module) -> dict[str, float]:
+        if shards.manifest.parts["test"].rows < 2:
+            return {}
+        return paired_scores(map_captions(candidate, [pairs()]), to_tensor(pairs()["image"], device))
+
+    phases = saddle_phases(transport, potential, cosine, streams["source"], streams["target"], recipe)
+    return Task({"map": transport, "potential": potential}, phases, streams, score), description

@@ -1,0 +1,47 @@
+"""A folder of checkpoints. Each is one file, written atomically, with its checksum in its name."""
+
+import hashlib
+import re
+from collections.abc import Callable
+
+from monge_dist.config.errors import MongeError
+from monge_dist.data.storage import PARTIAL_SUFFIX, Location
+
+_NAME = re.compile(r"step-(\d+)-([0-9a-f]{16})\.safetensors")
+
+
+class Checkpoints:
+    def __init__(self, folder: Location, keep: int) -> None:
+        self.folder, self.keep = folder, keep
+
+    def newest_first(self) -> list[tuple[int, Location]]:
+        found = [(int(match[1]), name) for name in self.folder.sizes() if (match := _NAME.fullmatch(name))]
+        return [(step, self.folder / name) for step, name in sorted(found, reverse=True)]
+
+    def save(self, step: int, content: bytes) -> None:
+        saved = self.folder / f"step-{step:09d}-{_checksum(content)}.safetensors"
+        try:
+            saved.write(content)
+        except OSError as error:
+            raise MongeError(f"cannot write {saved}: {error}; earlier checkpoints are intact") from error
+        # Any other checkpoint from this step on is one that a resume found damaged.
+        kept = [saved, *(location for at, location in self.newest_first() if at < step)][: self.keep]
+        for name in self.folder.sizes():
+            if (_NAME.fullmatch(name) or name.endswith(PARTIAL_SUFFIX)) and self.folder / name not in kept:
+                (self.folder / name).remove()
+
+    def read_newest(self, warn: Callable[[str], None]) -> bytes:
+        """The newest checkpoint that is whole, or nothing if none was ever saved."""
+        found = self.newest_first()
+        for _, location in found:
+            content = location.read()
+            if _checksum(content) in location.name:
+                return content
+            warn(f"checkpoint {location} is damaged; falling back to the one before it")
+        if found:
+            raise MongeError(f"every checkpoint in {self.folder} is damaged; remove them to start again")
+        return b""
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Maintainers' scripts. Run them from the project's root with `python -m scripts.NAME`."""
