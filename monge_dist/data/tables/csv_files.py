@@ -51,7 +51,7 @@ def _reader(file: IO[bytes], layout: CsvLayout) -> arrow_csv.CSVStreamingReader:
         # Arrow numbers the faulty row only when it reads with one thread.
         arrow_csv.ReadOptions(skip_rows=layout.skipped_lines, column_names=cells, use_threads=False, block_size=2**22),
         arrow_csv.ParseOptions(
-            layout.delimiter, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,|") else "skip"
+            delimiter=layout.delimiter, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,|") else "skip"
         ),
         arrow_csv.ConvertOptions(
             column_types=dict.fromkeys(kept, pa.float64()),

@@ -1,0 +1,110 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from benchmarks.padded import PaddedTransformer
+from monge_dist.config.loading import load_recipe
+from monge_dist.config.recipe import NetworkSpec, StartSpec
+from monge_dist.core.costs import cosine
+from monge_dist.core.gaussian import Gaussian, monge_matrix
+from monge_dist.core.points import Captions
+from monge_dist.networks.attention import PackedSequences
+from monge_dist.networks.building import vector_network
+from monge_dist.networks.sphere import SphereMap, SpherePotential, start_on_sphere
+from monge_dist.networks.transformer import TokenTransformer
+
+
+def transformer_and_batch(lengths, layers=2, device="cpu"):
+    torch.manual_seed(0)
+    spec = NetworkSpec(kind="transformer", width=24, layers=layers, heads=3, head_width=8)
+    network = TokenTransformer(spec, 10, 12, 5).to(device)
+    batch = Captions(torch.randn(len(lengths), 12).to(device), torch.randn(sum(lengths), 10).to(device), np.array(lengths))
+    return network, batch
+
+
+def output_and_gradient(module, batch):
+    output = module(batch)
+    weights = torch.linspace(-1, 2, output.numel(), device=output.device).view_as(output)
+    gradients = torch.autograd.grad((output * weights).sum(), list(module.parameters()))
+    return output.float(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+@given(st.lists(st.integers(1, 77), min_size=1, max_size=9), st.integers(1, 3))
+def test_packed_transformer_matches_padded(lengths, layers):
+    network, batch = transformer_and_batch(lengths, layers)
+    expected = output_and_gradient(PaddedTransformer(network, 77), batch)
+    torch.testing.assert_close(output_and_gradient(network, batch), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_flash_attention_gets_arguments_that_mean_the_same():
+    def documented_meaning(query, key, value, query_bounds, key_bounds, most_queries, most_keys, window_size=(-1, -1)):
+        assert query_bounds.dtype == key_bounds.dtype == torch.int32
+        assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
+        pieces = [part.split(b.diff().tolist()) for part, b in ((query, query_bounds), (key, key_bounds), (value, key_bounds))]
+        results = [
+            functional.scaled_dot_product_attention(*(t.transpose(0, 1) for t in qkv), is_causal=window_size == (-1, 0))
+            for qkv in zip(*pieces, strict=True)
+        ]
+        return torch.cat(results, dim=1).transpose(0, 1)
+
+    network, batch = transformer_and_batch([5, 2, 9, 2])
+    expected = network(batch)
+    with (
+        mock.patch("monge_dist.networks.attention.varlen_attn", documented_meaning),
+        mock.patch.object(PackedSequences, "attend", PackedSequences.attend_in_one_kernel),
+    ):
+        torch.testing.assert_close(network(batch), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_flash_attention_matches_padded(dtype):
+    network, batch = transformer_and_batch([5, 77, 2, 9, 2, 30], device="cuda")
+    with torch.autocast("cuda", dtype):
+        found = output_and_gradient(network, batch)
+    for a, b in zip(found, output_and_gradient(PaddedTransformer(network, 77), batch), strict=True):
+        assert (a - b).norm() < 0.03 * b.norm()
+
+
+def test_cc3m_recipe_has_the_published_sizes():
+    recipe = load_recipe("cc3m", ["data.shards=x"])
+    with torch.device("meta"):
+        networks = TokenTransformer(recipe.map, 768, 768, 768), vector_network(recipe.potential, 768, 1)
+    sizes = [sum(parameter.numel() for parameter in network.parameters()) for network in networks]
+    assert sizes == pytest.approx([18.4e6, 4.6e6], rel=0.03)
+
+
+def test_monge_matrix_has_the_closed_form():
+    torch.manual_seed(0)
+    factor, stretch = torch.randn(2, 6, 6, dtype=torch.float64)
+    source, planted = factor @ factor.T, stretch @ stretch.T + torch.eye(6)
+    torch.testing.assert_close(monge_matrix(source, planted @ source @ planted), planted, rtol=1e-6, atol=1e-6)
+
+
+def test_moments_survive_a_large_offset():
+    torch.manual_seed(0)
+    values = torch.randn(1000, 3, dtype=torch.float64)
+    torch.testing.assert_close(Gaussian.fit((values + 1e8).split(300)).covariance, values.T.cov(correction=0))
+
+
+def test_the_gaussian_start_is_nearly_the_best_reply_to_its_potential():
+    torch.manual_seed(0)
+    x, y = (functional.normalize(torch.randn(200) + 0.3 * torch.randn(4000, 200) * (0.3 + torch.rand(200))) for _ in range(2))
+    transport, potential = (
+        kind(vector_network(NetworkSpec(), 200, outputs), 200) for kind, outputs in ((SphereMap, 200), (SpherePotential, 1))
+    )
+    start_on_sphere(transport, potential, Gaussian.fit([x]), Gaussian.fit([y]), 7.0, StartSpec(shrink=0.01))
+
+    def slope_at(points):
+        points = functional.normalize(points).detach().requires_grad_()
+        return torch.autograd.grad((cosine(x, points) - potential(points)).sum(), points)[0].norm(dim=1).mean()
+
+    mapped = transport(x)
+    assert slope_at(mapped) < 0.1 * slope_at(y)
+    torch.testing.assert_close(mapped.norm(dim=1), torch.full((4000,), 7.0))
+    assert (Gaussian.fit([mapped / 7]).covariance - Gaussian.fit([y]).covariance).norm() < 0.1 * y.T.cov().norm()
