@@ -41,8 +41,8 @@ class NetworkSpec(Spec):
 class StartSpec(Spec):
     kind: Literal["gaussian", "none"] = "gaussian"
     """Whether the map and the potential start from the closed-form map between Gaussians."""
-    shrink: float = Field(0.5, gt=0, le=1)
-    """Each covariance C becomes (1 − shrink) C + shrink · tr(C)/d · I."""
+    shrink: float | None = Field(None, gt=0, le=1)
+    """Each covariance C becomes (1 − shrink) C + shrink · tr(C)/d · I. Unset, it follows the rows per column."""
 
 
 class TrainSpec(Spec):
@@ -103,6 +103,8 @@ class ShardDataSpec(Spec):
     """The shard set: a folder or an fsspec URL."""
     noise: float = Field(0.2, ge=0)
     """Gaussian noise on the pooled text embeddings, as a multiple of their spread. It gives the source a density."""
+    target_noise: float = Field(0, ge=0)
+    """The same on the image embeddings. It keeps the potential from learning them by heart."""
     mix_blocks: int = Field(64, gt=0)
     """Least number of blocks, from all over the set, that each batch mixes."""
 

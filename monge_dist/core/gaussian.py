@@ -11,6 +11,7 @@ from torch import Tensor
 class Gaussian:
     mean: Tensor  # [d], in fp64
     covariance: Tensor  # [d, d]
+    rows: int  # that they were estimated from
 
     @staticmethod
     def fit(chunks: Iterable[Tensor]) -> "Gaussian":
@@ -25,7 +26,7 @@ class Gaussian:
             second.addmm_(centred.T, centred)
         assert origin is not None
         shift = first / count
-        return Gaussian(origin + shift, second / count - shift.outer(shift))
+        return Gaussian(origin + shift, second / count - shift.outer(shift), count)
 
     @property
     def spread(self) -> float:

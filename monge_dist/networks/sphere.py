@@ -81,7 +81,9 @@ def start_on_sphere(
     potential.target.match(target)
     potential.gain.fill_(source.spread * target.spread * len(target.mean) ** 0.5)
     if spec.kind == "gaussian":
-        linear = monge_matrix(source.shrunk(spec.shrink), target.shrunk(spec.shrink))
+        # The fewer rows per column, the less a covariance's small eigenvalues can be trusted.
+        shrink = spec.shrink or 1 / (1 + min(source.rows, target.rows) / (2 * len(target.mean)))
+        linear = monge_matrix(source.shrunk(shrink), target.shrunk(shrink))
         transport.linear.copy_(linear * source.spread / target.spread)
         potential.curvature.copy_(torch.linalg.inv(linear) * target.spread**2)
         potential.slope.copy_(source.mean * target.spread)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,7 +14,7 @@ from monge_dist.core.costs import cosine
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.points import Points, vectors, with_vectors
 from monge_dist.core.protocols import Stream, Task
-from monge_dist.core.ragged import Rows, rechunk
+from monge_dist.core.ragged import Column, Rows, rechunk
 from monge_dist.data.batches import text_points, to_tensor
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.shard_reader import ShardSet
@@ -70,15 +71,17 @@ def build_task(recipe: TextToImageRecipe, share: BatchShare, device: torch.devic
     texts, images = direction_moments(shards)
     start_on_sphere(transport, potential, texts, images, shards.manifest.norms["image"], recipe.start)
 
-    noise, noise_size = PositionNoise(width, (seed, 2), device), recipe.data.noise * texts.spread
+    noise = PositionNoise(width, (seed, 2), device)
+
+    def blurred(values: Tensor, keys: Column, size: float) -> Tensor:
+        return functional.normalize(values).add_(noise(np.asarray(keys)), alpha=size)
 
     def noisy_captions(rows: Rows) -> Points:
         points = text_points(rows, device)
-        directions = functional.normalize(vectors(points))
-        return with_vectors(points, directions.add_(noise(rows["position"]), alpha=noise_size))  # type: ignore[arg-type]
+        return with_vectors(points, blurred(vectors(points), rows["position"], recipe.data.noise * texts.spread))
 
     def embeddings(rows: Rows) -> Points:
-        return to_tensor(rows["image"], device)
+        return blurred(to_tensor(rows["image"], device), ~rows["position"], recipe.data.target_noise * images.spread)
 
     mix = recipe.data.mix_blocks
     streams: dict[str, Stream] = {
