@@ -26,6 +26,8 @@ from monge_dist.core.costs import cosine
 from monge_dist.data.batches import text_points, to_tensor
 from monge_dist.engines.world import join_world
 from monge_dist.run.folder import RunFolder
+from monge_dist.run.plan import RunPlan
+from monge_dist.run.preflight import open_inputs
 from monge_dist.run.session import open_trainer
 
 WIDTH = 768
@@ -101,7 +103,7 @@ def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
         on_gpu = world.device.type == "cuda"
         # On a GPU, enough rows for several windows of blocks, so that the loader keeps reading.
         synthetic.write_synthetic_shards(folder / "shards", 50_000 if on_gpu else 8_000, WIDTH)
-        with open_trainer(recipe, RunFolder(folder / "run"), world) as (trainer, _):
+        with open_trainer(RunPlan(recipe, RunFolder(folder / "run"), open_inputs(recipe)), world) as (trainer, _):
             rounds = 20 if on_gpu else 1
             ours = seconds(lambda: [trainer.run_round() for _ in range(rounds)], world.device, 2) / rounds
             networks, dtype, engine = trainer.task.networks, trainer.engine.dtype, str(trainer.engine)

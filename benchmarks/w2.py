@@ -15,7 +15,9 @@ class W2Problem:
     def source(self, rows: int, generator: torch.Generator) -> Tensor:
         component = torch.randint(3, (rows,), generator=generator)
         x = torch.randn(rows, self.width, generator=generator)
-        for j, (mixing, centre) in enumerate(zip(self.values["source.mixing"], self.values["source.centers"], strict=True)):
+        for j, (mixing, centre) in enumerate(
+            zip(self.values["source.mixing"], self.values["source.centers"], strict=True)
+        ):
             x[component == j] = x[component == j] @ mixing.T + centre
         return x
 

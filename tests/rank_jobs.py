@@ -4,14 +4,15 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from monge_dist.config.loading import load_recipe
-from monge_dist.config.recipe import EngineSpec
+from monge_dist.config.specs import EngineSpec
 from monge_dist.engines.world import join_world
 from monge_dist.run.folder import RunFolder
+from monge_dist.run.plan import RunPlan
+from monge_dist.run.preflight import open_inputs
 from monge_dist.run.session import open_trainer
 
 
@@ -33,13 +34,7 @@ def run_job(job, folder, world):
             shutil.copytree(folder.parent / job["resume"], folder)
         world.share(b"copied")
     recipe = load_recipe("products", job["overrides"])
-    # fp16 is refused on a CPU because it gains nothing there, but its loss scaling is the same code.
-    with (
-        mock.patch("monge_dist.engines.engine.resolve_precision", return_value=torch.float16)
-        if job.get("fp16")
-        else mock.patch.dict({}),
-        open_trainer(recipe, RunFolder(folder), world) as (trainer, _),
-    ):
+    with open_trainer(RunPlan(recipe, RunFolder(folder), open_inputs(recipe)), world) as (trainer, _):
         if job.get("poison"):
             poison_one_update(trainer, world)
         trainer.run(lambda: world.rank == world.size - 1 and trainer.step == job.get("stop_at"))

@@ -28,7 +28,7 @@ VARIANTS = {
     "clipped": {"overrides": CLIPPED},
     "accumulated": {"overrides": ["train.accumulate=3"]},
     "bf16": {"overrides": ["engine.precision=bf16"]},
-    "fp16": {"overrides": CLIPPED, "fp16": True},
+    "fp16": {"overrides": [*CLIPPED, "engine.precision=fp16"]},  # `train` refuses it on a CPU, but the code is the same
     "poisoned": {"poison": True},
     "stopped": {"stop_at": 2},
 }
@@ -71,7 +71,7 @@ def assert_same_training(found, expected, tolerance):
             assert relative_error(found, expected, f"{network}.{part}") < tolerance, (network, part)
         moments = {key: value for key, value in expected.items() if key.endswith("exp_avg")}
         assert relative_error(found, moments, f"engine.{network}") < tolerance, network
-    assert relative_error(found, expected, "average.network") < tolerance
+    assert relative_error(found, expected, "average.map.network") < tolerance
     assert found["streams.source.consumed"] == expected["streams.source.consumed"]
 
 

@@ -36,7 +36,9 @@ def test_scores_follow_their_definitions_in_pieces_of_any_size(monkeypatch):
 
 def test_the_pixel_rule_reads_every_shape_and_nothing_else():
     for colour, rgb in COLOURS.items():
-        assert [read_picture(draw(shape, rgb, 48, 0.38, (0.48, 0.52))) for shape in SHAPES] == [(colour, s) for s in SHAPES]
+        assert [read_picture(draw(shape, rgb, 48, 0.38, (0.48, 0.52))) for shape in SHAPES] == [
+            (colour, s) for s in SHAPES
+        ]
     speckles = np.random.default_rng(0).integers(0, 2, (48, 48), np.uint8) * 255
     assert read_picture(Image.fromarray(speckles)) is None
     assert read_picture(Image.new("RGB", (48, 48), "white")) is None
@@ -44,7 +46,9 @@ def test_the_pixel_rule_reads_every_shape_and_nothing_else():
 
 def test_text_stays_text_in_the_report(tmp_path):
     text = "<script>alert(1)</script>"
-    Report(text, {"fact": text}, {"ours": {"cosine": 1}}, [text], [Figure("f", text, Image.new("RGB", (2, 2)))]).write(tmp_path)
+    Report(
+        text, {"fact": text}, {"ours": {"cosine": 1}}, {}, [text], [Figure("f", text, Image.new("RGB", (2, 2)))]
+    ).write(tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "<script>" not in page
     assert page.count("&lt;script&gt;") == 5

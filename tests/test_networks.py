@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from benchmarks.padded import PaddedTransformer
 from monge_dist.config.loading import load_recipe
-from monge_dist.config.recipe import NetworkSpec, StartSpec
+from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.costs import cosine
 from monge_dist.core.gaussian import Gaussian, monge_matrix
 from monge_dist.core.points import Captions
 from monge_dist.networks.attention import PackedSequences
 from monge_dist.networks.building import vector_network
-from monge_dist.networks.sphere import SphereMap, SpherePotential, start_on_sphere
+from monge_dist.networks.standard import StandardMap, StandardPotential, begin_at, cosine_start
 from monge_dist.networks.transformer import TokenTransformer
 
 
@@ -23,7 +23,9 @@ def transformer_and_batch(lengths, layers=2, device="cpu"):
     torch.manual_seed(0)
     spec = NetworkSpec(kind="transformer", width=24, layers=layers, heads=3, head_width=8)
     network = TokenTransformer(spec, 10, 12, 5).to(device)
-    batch = Captions(torch.randn(len(lengths), 12).to(device), torch.randn(sum(lengths), 10).to(device), np.array(lengths))
+    batch = Captions(
+        torch.randn(len(lengths), 12).to(device), torch.randn(sum(lengths), 10).to(device), np.array(lengths)
+    )
     return network, batch
 
 
@@ -45,7 +47,9 @@ def test_flash_attention_gets_arguments_that_mean_the_same():
     def documented_meaning(query, key, value, query_bounds, key_bounds, most_queries, most_keys, window_size=(-1, -1)):
         assert query_bounds.dtype == key_bounds.dtype == torch.int32
         assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
-        pieces = [part.split(b.diff().tolist()) for part, b in ((query, query_bounds), (key, key_bounds), (value, key_bounds))]
+        pieces = [
+            part.split(b.diff().tolist()) for part, b in ((query, query_bounds), (key, key_bounds), (value, key_bounds))
+        ]
         results = [
             functional.scaled_dot_product_attention(*(t.transpose(0, 1) for t in qkv), is_causal=window_size == (-1, 0))
             for qkv in zip(*pieces, strict=True)
@@ -94,11 +98,15 @@ def test_moments_survive_a_large_offset():
 
 def test_the_gaussian_start_is_nearly_the_best_reply_to_its_potential():
     torch.manual_seed(0)
-    x, y = (functional.normalize(torch.randn(200) + 0.3 * torch.randn(4000, 200) * (0.3 + torch.rand(200))) for _ in range(2))
-    transport, potential = (
-        kind(vector_network(NetworkSpec(), 200, outputs), 200) for kind, outputs in ((SphereMap, 200), (SpherePotential, 1))
+    x, y = (
+        functional.normalize(torch.randn(200) + 0.3 * torch.randn(4000, 200) * (0.3 + torch.rand(200)))
+        for _ in range(2)
     )
-    start_on_sphere(transport, potential, Gaussian.fit([x]), Gaussian.fit([y]), 7.0, StartSpec(shrink=0.01))
+    transport = StandardMap(vector_network(NetworkSpec(), 200, 200), 200, 200, on_sphere=True)
+    potential = StandardPotential(vector_network(NetworkSpec(), 200, 1), 200, on_sphere=True)
+    transport.source.match(Gaussian.fit([x]))
+    transport.target.match(Gaussian.fit([y]), norm=7)
+    begin_at(cosine_start(Gaussian.fit([x]), Gaussian.fit([y]), shrink=0.01), transport, potential, warm=True)
 
     def slope_at(points):
         points = functional.normalize(points).detach().requires_grad_()

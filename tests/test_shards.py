@@ -59,7 +59,9 @@ def test_tars_become_disjoint_parts_with_open_clips_own_encodings(cli, tmp_path,
     assert list(pairs["caption"]) == [f"photo number {int(key)}" for key in pairs["key"]]
     photos = [Image.open(io.BytesIO(encoded(photo(int(key))))) for key in pairs["key"]]
     with torch.no_grad():
-        np.testing.assert_allclose(pairs["image"], model.encode_image(torch.stack(list(map(transform, photos)))), atol=0.05)
+        np.testing.assert_allclose(
+            pairs["image"], model.encode_image(torch.stack(list(map(transform, photos)))), atol=0.05
+        )
         np.testing.assert_allclose(pairs["text"], model.encode_text(open_clip.tokenize(pairs["caption"])), atol=0.05)
     assert "ok: 3 shards, 50 rows" in cli("shards", "verify", tmp_path / "out")
 

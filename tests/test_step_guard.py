@@ -1,7 +1,7 @@
 import torch
 
-from monge_dist.engines.deepspeed_learner import deepspeed_config
 from monge_dist.config.loading import load_recipe
+from monge_dist.engines.deepspeed_learner import deepspeed_config
 from monge_dist.engines.precision import mixed_precision
 from monge_dist.engines.step_guard import StepGuard
 

@@ -106,4 +106,4 @@ def test_other_programs_read_what_is_written(tmp_path, suffix, load):
 def test_a_column_name_stays_text_in_a_spreadsheet(tmp_path):
     table = Table("values", 2, ["=1+1", "b,c"], lambda: iter([VALUES]), 3)
     table_writer(Location.of(tmp_path / "t.csv"))(table, np.dtype("f4"))
-    assert (tmp_path / "t.csv").read_text().splitlines()[0] == "'=1+1,\"b,c\""
+    assert (tmp_path / "t.csv").read_text().splitlines()[0] == '\'=1+1,"b,c"'

@@ -36,9 +36,9 @@ def test_a_run_leaves_its_recipe_curves_and_averaged_map(train, tmp_path):
     }
     assert [point.step for point in curves.Scalars("map/loss")] == [2, 4]
     state = last_checkpoint(run)
-    exported = {f"average.{name}": value for name, value in monge_dist.load(run).state_dict().items()}
-    assert relative_error(exported, state, "average.") == 0
-    assert not torch.equal(state["average.network.query"], state["engine.map.weights.network.query"])
+    exported = {f"average.map.{name}": value for name, value in monge_dist.load(run).state_dict().items()}
+    assert relative_error(exported, state, "average.map.") == 0
+    assert not torch.equal(state["average.map.network.query"], state["engine.map.weights.network.query"])
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "soap"])
@@ -109,7 +109,18 @@ def test_a_missing_shard_is_refused_without_importing_torch(shards, tmp_path):
     shard = next(copy.glob("image-*.tar"))
     shard.unlink()
     script = "import sys; sys.modules['torch'] = None; from monge_dist.cli.app import main; main()"
-    command = [sys.executable, "-c", script, "train", "products", "--out", tmp_path / "run", "--nproc", "2", *tiny(copy)]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "train",
+        "products",
+        "--out",
+        tmp_path / "run",
+        "--nproc",
+        "2",
+        *tiny(copy),
+    ]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, f"error: shard {shard} is missing\n")
 

@@ -1,14 +1,18 @@
 """The `monge-dist` program."""
 
 import sys
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from monge_dist.cli import shards
 from monge_dist.config.errors import MongeError, errors_as_messages
 from monge_dist.config.signals import STOPPED_EXIT_CODE
+
+if TYPE_CHECKING:
+    from monge_dist.run.plan import RunPlan
 
 app = Typer(
     help="Learn the cheapest map between two distributions from unpaired samples.",
@@ -23,7 +27,11 @@ app.add_typer(shards.app, name="shards")
 Run = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 NewRun = Annotated[str, Option("--out", metavar="RUN", help="The run folder. The same command again resumes.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to override.")]
-Nproc = Annotated[int | None, Option(min=1, metavar="N", help="Ranks to start.", show_default="one per GPU, or 1")]
+Nproc = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Ranks to start.", show_default="1, or under DDP and DeepSpeed one per GPU"),
+]
+Weights = Annotated[str | None, Option(metavar="W", help="Row weights: a column's name, or a one-column table.")]
 Decoder = Annotated[str | None, Option(metavar="FOLDER", help="The decoder.", show_default="the recipe's")]
 
 
@@ -51,14 +59,45 @@ def train(
     nproc: Nproc = None,
 ) -> None:
     """Train a map from a recipe."""
+    started = time.time()
     from monge_dist.config.loading import load_recipe
 
     resolved = load_recipe(recipe, overrides or [])
 
-    from monge_dist.run import train
     from monge_dist.run.folder import RunFolder
+    from monge_dist.run.plan import RunPlan
+    from monge_dist.run.preflight import open_inputs
 
-    if not train.train(resolved, RunFolder(out), nproc):
+    _run(RunPlan(resolved, RunFolder(out), open_inputs(resolved), started), nproc)
+
+
+@app.command()
+def fit(
+    source: Annotated[str, Argument(help="Samples, one per row: .npy, .safetensors, .parquet, .csv or .tsv.")],
+    target: Annotated[str, Argument(help="Samples of the other distribution. They are not paired with the source's.")],
+    out: NewRun,
+    overrides: Overrides = None,
+    cost: Annotated[
+        str, Option(metavar="NAME", help="quadratic, cosine, geodesic, pnorm, inverse_square, masked or module:fn.")
+    ] = "quadratic",
+    max_seconds: Annotated[float | None, Option(metavar="S", help="Plan the run to end within this time.")] = None,
+    source_weights: Weights = None,
+    target_weights: Weights = None,
+    nproc: Nproc = None,
+) -> None:
+    """Learn the cheapest map from SOURCE to TARGET. No recipe is needed."""
+    started = time.time()
+    from monge_dist.config.loading import parse_overrides
+    from monge_dist.run.fit import plan_fit
+
+    settings = parse_overrides(overrides or [])
+    _run(plan_fit((source, source_weights), (target, target_weights), cost, max_seconds, settings, out, started), nproc)
+
+
+def _run(plan: "RunPlan", nproc: int | None) -> None:
+    from monge_dist.run import train
+
+    if not train.train(plan, nproc):
         sys.exit(STOPPED_EXIT_CODE)
 
 
@@ -69,7 +108,7 @@ def evaluate(
     text_emb: Annotated[str | None, Option(metavar="FILE", help="Score these pairs, with --image-emb.")] = None,
     image_emb: Annotated[str | None, Option(metavar="FILE", help="The true images of --text-emb's rows.")] = None,
 ) -> None:
-    """Score a run on held-out pairs, and write RUN/report.json and RUN/report.html."""
+    """Score a run on held-out rows, and write RUN/report.json and RUN/report.html."""
     if bool(text_emb) != bool(image_emb):
         raise MongeError("--text-emb and --image-emb go together")
     from monge_dist.run.folder import RunFolder

@@ -5,6 +5,8 @@ from pathlib import Path
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
 _BUILTIN = "builtin:"
+EXAMPLE = "example:"
+IN_MEMORY = "python:"  # stands in a saved recipe for an object that was passed to `fit`
 
 
 def shipped_folder(name: str) -> Path:
@@ -19,4 +21,8 @@ def expand_builtin(url: str) -> str:
 
 def absolute(url: str) -> str:
     """The same place, whatever the working directory."""
-    return url if "://" in url or url.startswith(_BUILTIN) else os.path.abspath(os.path.expanduser(url))
+    return (
+        url
+        if "://" in url or url.startswith((_BUILTIN, EXAMPLE, IN_MEMORY))
+        else os.path.abspath(os.path.expanduser(url))
+    )

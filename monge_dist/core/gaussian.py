@@ -17,8 +17,8 @@ class Gaussian:
     def fit(chunks: Iterable[Tensor]) -> "Gaussian":
         count, origin = 0, None
         for chunk in chunks:
-            if origin is None:  # moments about a point near the mean do not cancel when the offset is large
-                origin = chunk.double().mean(dim=0)
+            if origin is None:  # moments about a sample are exact for a constant column, whatever its offset
+                origin = chunk[0].double()
                 first, second = torch.zeros_like(origin), origin.new_zeros(len(origin), len(origin))
             centred = chunk.double() - origin
             count += len(chunk)
@@ -29,9 +29,13 @@ class Gaussian:
         return Gaussian(origin + shift, second / count - shift.outer(shift), count)
 
     @property
+    def deviations(self) -> Tensor:
+        return self.covariance.diagonal().clamp(min=0).sqrt()
+
+    @property
     def spread(self) -> float:
         """Root mean square of the coordinates' standard deviations."""
-        return float(self.covariance.diagonal().mean().clamp(min=0).sqrt())
+        return float(self.deviations.square().mean().sqrt())
 
     def shrunk(self, shrink: float) -> Tensor:
         """The covariance, moved by `shrink` towards the multiple of the identity with the same trace."""
@@ -51,3 +55,50 @@ def monge_matrix(source: Tensor, target: Tensor) -> Tensor:
     """
     root, inverse_root = matrix_power(source, 0.5), matrix_power(source, -0.5)
     return inverse_root @ matrix_power(root @ target @ root, 0.5) @ inverse_root
+
+
+def default_shrink(source: Gaussian, target: Gaussian) -> float:
+    """The fewer rows per column, the less a covariance's small eigenvalues can be trusted."""
+    return max(1 / (1 + side.rows / (2 * len(side.mean))) for side in (source, target))
+
+
+@dataclass(frozen=True)
+class CanonicalCoordinates:
+    """z = (x − m_a) · encode_source and w = (y − m_b) · encode_target, with y = m_b + w · decode_target.
+
+    ⟨z, w⟩ is a multiple of ⟨x − m_a, y − m_b⟩, so the optimal map for the quadratic cost is the same in them. Both
+    sides have the covariance diag(scales²), so the Gaussian map is the identity. Directions in which a side does not
+    vary are left out.
+    """
+
+    encode_source: Tensor
+    encode_target: Tensor
+    decode_target: Tensor
+    scales: Tensor  # descending, with a mean square of 1
+    cost_unit: float  # ⟨x − m_a, y − m_b⟩ / ⟨z, w⟩
+
+    @staticmethod
+    def of(source: Gaussian, target: Gaussian, shrink: float) -> "CanonicalCoordinates":
+        a, b = covariance_factor(source, shrink), covariance_factor(target, shrink)
+        left, values, right = torch.linalg.svd(b.T @ a, full_matrices=False)
+        kept = values > 1e-24 * values[0]
+        left, values, right = left[:, kept], values[kept], right[kept].T
+        unit = values.mean()
+        to_source, to_target = b @ left / values.sqrt(), a @ right / values.sqrt()
+        return CanonicalCoordinates(
+            to_source / unit.sqrt(),
+            to_target / unit.sqrt(),
+            to_source.T * unit.sqrt(),
+            (values / unit).sqrt(),
+            float(unit),
+        )
+
+
+def covariance_factor(gaussian: Gaussian, shrink: float) -> Tensor:
+    """L, [d, rank], with L Lᵀ the covariance. It is shrunk as a correlation, so that no column's unit matters."""
+    deviations = gaussian.deviations
+    divisor = deviations.where(deviations > 0, torch.inf)
+    values, basis = torch.linalg.eigh(gaussian.covariance / divisor.outer(divisor))
+    if gaussian.rows > 2 * len(values):  # with fewer rows, a flat direction may be an accident of the sample
+        values, basis = values[kept := values > 1e-10], basis[:, kept]
+    return deviations[:, None] * basis * ((1 - shrink) * values.clamp(min=0) + shrink * values.mean()).sqrt()

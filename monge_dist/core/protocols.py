@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.points import Points
 
 Cost = Callable[[Tensor, Tensor], Tensor]
@@ -40,16 +41,35 @@ class Phase:
 
     network: str
     updates: int
+    lr: float  # at its peak
     rows: int  # in each update, over all ranks
     draw: Callable[[], Sequence[Any]]
     loss: Loss
 
+    @staticmethod
+    def of(network: str, spec: NetworkSpec, streams: Sequence[Stream], loss: Loss) -> "Phase":
+        """A phase whose batches are tuples, with one member from each stream."""
+
+        def draw() -> list[tuple]:
+            return list(zip(*(stream.draw(spec.batches) for stream in streams), strict=True))
+
+        return Phase(network, spec.updates, spec.lr, spec.batches * streams[0].batch, draw, loss)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How good the networks are, judged without pairs."""
+
+    error_terms: Sequence[Tensor]  # per held-out row; their means sum to the error, up to a constant
+    fault: str | None  # how the map is broken, if it is
+
 
 @dataclass(frozen=True)
 class Task:
-    """All that a job gives the loop. The network named `map` is the one that is averaged and exported."""
+    """All that a job gives the loop. The network named `map` is the one that is exported."""
 
     networks: dict[str, nn.Module]
     phases: Sequence[Phase]
     streams: dict[str, Stream]
-    score: Callable[[nn.Module], dict[str, float]]  # of a map, on held-out rows; only ever logged
+    score: Callable[[nn.Module], dict[str, float]] | None = None  # of a map, on held-out pairs; only ever logged
+    judge: Callable[[nn.ModuleDict], Verdict] | None = None  # chooses the weights to keep

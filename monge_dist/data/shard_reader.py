@@ -20,6 +20,10 @@ class ShardSet:
         self.folder = Location.of(url)
         self.manifest = Manifest.read(self.folder)
 
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.fingerprint
+
     def part(self, name: PartName, fields: Sequence[str] | None = None) -> "PartReader":
         return PartReader(self, name, self.manifest.parts[name].fields if fields is None else fields)
 

@@ -8,16 +8,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from monge_dist.config.recipe import OptimizerSpec, Recipe
+from monge_dist.config.recipe import Recipe
+from monge_dist.config.specs import OptimizerSpec
 from monge_dist.engines.step_guard import StepGuard
 from monge_dist.engines.world import World
+
+_LARGEST_PRECONDITIONER = 400  # a longer side of a matrix would cost more than the batch does
 
 
 def build_optimizer(parameters: Iterable[nn.Parameter], spec: OptimizerSpec) -> torch.optim.Optimizer:
     if spec.kind == "soap":
         from pytorch_optimizer import SOAP
 
-        return SOAP(parameters, betas=spec.betas, weight_decay=spec.weight_decay, precondition_frequency=20)
+        return SOAP(
+            parameters,
+            betas=spec.betas,
+            weight_decay=spec.weight_decay,
+            precondition_frequency=20,
+            max_precondition_dim=_LARGEST_PRECONDITIONER,
+            eps=1e-20,
+        )
     return torch.optim.AdamW(parameters, betas=spec.betas, weight_decay=spec.weight_decay, fused=True)
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from monge_dist.config.errors import MongeError
-from monge_dist.config.recipe import Precision
+from monge_dist.config.specs import Precision
 from monge_dist.core.hardware import has_bf16
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,8 +18,6 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def resolve_precision(precision: Precision, device: torch.device) -> torch.dtype:
     if precision == "auto":
         return torch.bfloat16 if has_bf16(device) else torch.float32
-    if precision == "fp16" and device.type != "cuda":
-        raise MongeError("engine.precision=fp16 needs a GPU; choose auto, bf16 or fp32")
     return _DTYPES[precision]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import RENDEZVOUS_VARIABLE, launched_ranks, loopback_environment
-from monge_dist.config.recipe import EngineSpec
+from monge_dist.config.specs import EngineSpec
 from monge_dist.core.hardware import default_device
 
 
@@ -30,6 +30,11 @@ class World:
         if self.size > 1:
             distributed.all_reduce(values)
         return values
+
+    def total(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        return self.sum(torch.tensor(values, dtype=torch.float64, device=self.device)).tolist()
 
     def share(self, content: bytes) -> bytes:
         """The main rank's `content`, on every rank."""

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader
 from PIL import Image
 
 from monge_dist.data.storage import Location
+from monge_dist.evaluation.diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,13 @@ class Report:
     title: str
     facts: dict[str, Any]
     scores: Mapping[str, Mapping[str, float]]  # by map, then by metric
+    diagnosis: Mapping[str, float] = field(default_factory=dict)  # of our map, without pairs
     notes: list[str] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+
+    @staticmethod
+    def of_diagnosis(run_name: str, step: int, diagnosis: Diagnosis, figures: list[Figure]) -> "Report":
+        return Report(f"Monge map: {run_name}", {"step": step}, {}, diagnosis.values, diagnosis.notes, figures)
 
     @property
     def table(self) -> list[list[str]]:
@@ -42,11 +48,11 @@ class Report:
             [name, *(f"{scores[metric]:.4g}" if metric in scores else "" for metric in metrics)]
             for name, scores in self.scores.items()
         ]
-        return [["map", *metrics], *rows]
+        return [["map", *metrics], *rows] if rows else []
 
     def write(self, folder: Path) -> None:
         out = Location.of(folder)
-        content = {**self.facts, "scores": self.scores, "notes": self.notes}
+        content = {**self.facts, "scores": self.scores, "diagnosis": self.diagnosis, "notes": self.notes}
         (out / "report.json").write(json.dumps(content, indent=1).encode())
         for figure in self.figures:
             (out / f"{figure.name}.png").write(figure.png)
@@ -57,4 +63,5 @@ class Report:
     def __str__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
+        lines += [f"{name:<24} {value:.4g}" for name, value in self.diagnosis.items()]
         return "\n".join([*lines, *self.notes])

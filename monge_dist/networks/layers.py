@@ -23,6 +23,27 @@ def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
     return nn.Sequential(*hidden, output_layer(width, outputs))
 
 
+class SkipNetwork(nn.Module):
+    """Every layer sees the input too. The biases are columns of the weights, so that SOAP preconditions them."""
+
+    def __init__(self, inputs: int, outputs: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(inputs + 1 + width * (n > 0), width, bias=False) for n in range(layers))
+        sharpness = 0.5 + 5 / (inputs + 1)  # few dimensions leave room for finer detail
+        with torch.no_grad():
+            for layer in self.layers:
+                layer.get_parameter("weight")[:, -inputs - 1 :].normal_(0, sharpness / (inputs + 1) ** 0.5)
+        self.output = output_layer(width, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = functional.pad(x, (0, 1), value=1.0)
+        first, *others = self.layers
+        hidden = functional.gelu(first(x))
+        for layer in others:
+            hidden = functional.gelu(layer(torch.cat([hidden, x], dim=-1)))
+        return self.output(hidden)
+
+
 class GatedBlock(nn.Module):
     """A residual SwiGLU layer."""
 

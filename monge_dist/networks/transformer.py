@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monge_dist.config.recipe import NetworkSpec
+from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.points import Captions
 from monge_dist.core.ragged import segment_indices
 from monge_dist.networks.attention import PackedSequences

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.hardware import default_device
@@ -16,6 +17,8 @@ from monge_dist.networks.building import MapDescription
 from monge_dist.run.export import ExportedMap
 from monge_dist.tasks.text_to_image import map_captions, text_fields
 
+_PIECE_ROWS = {"cpu": 2048, "cuda": 65536}  # on a CPU, few enough for the activations to stay in its cache
+
 
 def apply(run: str, source: str, out: str) -> int:
     """Returns the number of rows."""
@@ -24,13 +27,20 @@ def apply(run: str, source: str, out: str) -> int:
     exported = ExportedMap(run)
     if destination in (Location.of(source), exported.location):
         raise MongeError(f"--out would overwrite {destination}, which is being read; choose another file")
-    description, transport = exported.description, exported.module.to(default_device())
+    description, device = exported.description, default_device()
+    transport, dtype = exported.module.to(device), np.dtype(np.float64 if description.needs_fp64 else np.float32)
     chunks, rows, names = _open_input(source, description)
 
+    @torch.no_grad()
     def mapped() -> Iterator[np.ndarray]:
-        return (map_captions(transport, [chunk]).cpu().numpy() for chunk in chunks)
+        for chunk in chunks:
+            if description.token_width:
+                yield map_captions(transport, [chunk]).cpu().numpy()
+            else:
+                pieces = torch.from_numpy(np.array(chunk["text"], dtype)).to(device).split(_PIECE_ROWS[device.type])
+                yield torch.cat([transport(piece) for piece in pieces]).cpu().numpy()
 
-    write(Table("the map's output", description.target_width, names, mapped, rows), np.dtype(np.float32))
+    write(Table("the map's output", description.target_width, names, mapped, rows), dtype)
     return rows
 
 
@@ -51,8 +61,12 @@ def _open_input(url: str, description: MapDescription) -> tuple[Iterator[Rows], 
         raise MongeError(
             f"this map reads token encodings, not the pooled rows of {url}; give it shards or captions.txt"
         )
+    if table.names and description.source_names:
+        table = table.select(description.source_names)
     table.require_width(description.source_width)
-    return ({"text": chunk} for chunk in check_embeddings(table)), table.count_rows(), table.names
+    chunks = check_embeddings(table) if description.on_sphere else table.chunks()
+    names = description.target_names or (table.names if table.width == description.target_width else None)
+    return ({"text": chunk} for chunk in chunks), table.count_rows(), names
 
 
 def _open_shards(shards: ShardSet, description: MapDescription) -> tuple[Iterator[Rows], int, None]:

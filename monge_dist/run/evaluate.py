@@ -21,7 +21,6 @@ from monge_dist.networks.building import MapDescription
 from monge_dist.run.export import ExportedMap
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.pictures import DecodedPictures, NearestPictures, NoPictures, picture_source
-from monge_dist.run.preflight import check_shards
 from monge_dist.tasks.text_to_image import direction_moments, map_captions, text_fields
 
 BASELINE_SHRINK = 0.1
@@ -31,9 +30,10 @@ _GRID_ROWS = 12
 def evaluate(folder: RunFolder, decoder: str | None = None, pair_files: tuple[str, str] | None = None) -> Report:
     """`pair_files` are text and image embeddings, paired by row, to use in place of the shards' held-out part."""
     recipe, exported = folder.read_recipe(), ExportedMap(folder.path)
-    assert isinstance(recipe, TextToImageRecipe)
+    if not isinstance(recipe, TextToImageRecipe):
+        return Report.of_diagnosis(folder.path.name, exported.step, exported.diagnosis, [])  # written by training
     shards, device = ShardSet(recipe.data.shards), default_device()
-    folder.check_same_data(check_shards(shards))
+    folder.check_same_data(shards.fingerprint)
     transport = exported.module.to(device)
     if pair_files:
         pairs = _read_pairs(pair_files, exported.description)
@@ -44,7 +44,7 @@ def evaluate(folder: RunFolder, decoder: str | None = None, pair_files: tuple[st
 
     texts, images = functional.normalize(to_tensor(pairs["text"], device)), to_tensor(pairs["image"], device)
     outputs = {"ours": mapped, "gaussian": _gaussian_map(shards, texts), "identity": texts}
-    figures, notes = [], []
+    figures, notes = [], list(exported.diagnosis.notes)
     if "caption" in pairs:
         try:
             pictures = picture_source(recipe, exported.description, decoder)
@@ -55,6 +55,7 @@ def evaluate(folder: RunFolder, decoder: str | None = None, pair_files: tuple[st
         title=f"Text to image: {folder.path.name}",
         facts={"step": exported.step, "held_out_pairs": len(images), "gaussian_shrink": BASELINE_SHRINK},
         scores={name: paired_scores(output, images) for name, output in outputs.items()},
+        diagnosis=exported.diagnosis.values,
         notes=notes,
         figures=figures,
     )

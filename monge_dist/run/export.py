@@ -1,18 +1,27 @@
 """The finished map as one safetensors file, which needs neither the run nor DeepSpeed."""
 
 import os
+from dataclasses import asdict
 
 from torch import nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.serialization import deserialize, serialize
 from monge_dist.data.storage import Location
+from monge_dist.evaluation.diagnosis import Diagnosis
 from monge_dist.networks.building import MapDescription, build_map
 from monge_dist.run.folder import MAP_NAME
 
 
-def save_map(transport: nn.Module, description: MapDescription, step: int, location: Location) -> None:
-    state = {"description": description.model_dump(mode="json"), "step": step, "weights": transport.state_dict()}
+def save_map(
+    transport: nn.Module, description: MapDescription, step: int, diagnosis: Diagnosis, location: Location
+) -> None:
+    state: dict[str, object] = {
+        "description": description.model_dump(mode="json"),
+        "step": step,
+        "weights": transport.state_dict(),
+    }
+    state["diagnosis"] = asdict(diagnosis)
     location.write(serialize("map", state))
 
 
@@ -29,5 +38,6 @@ class ExportedMap:
         state = deserialize("map", location.read(), str(location))
         self.description = MapDescription.model_validate(state["description"])
         self.step: int = state["step"]
+        self.diagnosis = Diagnosis(**state["diagnosis"])
         self.module = build_map(self.description).requires_grad_(False).eval()
         self.module.load_state_dict(state["weights"])

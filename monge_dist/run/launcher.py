@@ -1,20 +1,23 @@
 """Ranks on this machine, as child processes."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from tempfile import TemporaryDirectory
+
+import cloudpickle
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import loopback_environment
-from monge_dist.config.recipe import Recipe
 from monge_dist.config.signals import STOP_SIGNALS, STOPPED_EXIT_CODE, on_stop_signal
-from monge_dist.run.folder import RunFolder
+from monge_dist.run.plan import RunPlan
 
 
-def launch(recipe: Recipe, folder: RunFolder, ranks: int) -> bool:
+def launch(plan: RunPlan, ranks: int) -> bool:
     """Returns whether the run finished. A stop signal is passed on, and a second Ctrl-C ends the ranks at once."""
     children: list[subprocess.Popen] = []
     signals: list[int] = []
@@ -28,22 +31,29 @@ def launch(recipe: Recipe, folder: RunFolder, ranks: int) -> bool:
         try:
             # The children inherit this mask, which holds a signal back until they can act on it.
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            children += [_start(recipe, folder, loopback_environment(r, ranks, meeting_place)) for r in range(ranks)]
+            children += [_start(loopback_environment(r, ranks, meeting_place)) for r in range(ranks)]
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            _send(plan, children)
             return _wait(children)
         finally:
             for child in children:
-                with child:
+                with suppress(BrokenPipeError), child:
                     child.kill()
 
 
-def _start(recipe: Recipe, folder: RunFolder, environment: dict[str, str]) -> subprocess.Popen:
-    command = [sys.executable, "-m", "monge_dist.run.rank", str(folder.path)]
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment, text=True)
-    assert child.stdin is not None
-    # Through a pipe, because the saved recipe has its credentials removed and a command line is public.
-    print(recipe.model_dump_json(), file=child.stdin, flush=True)
-    return child
+def _start(environment: dict[str, str]) -> subprocess.Popen:
+    command = [sys.executable, "-m", "monge_dist.run.rank"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment)
+
+
+def _send(plan: RunPlan, children: list[subprocess.Popen]) -> None:
+    """Through a private pipe: the plan can hold credentials, arrays and a user's function, none of them on disk."""
+    content = cloudpickle.dumps(plan)
+    for child in children:
+        assert child.stdin is not None
+        with suppress(BrokenPipeError):  # `_wait` reports the dead rank
+            pickle.dump((sys.path, content), child.stdin)
+            child.stdin.flush()
 
 
 def _wait(children: list[subprocess.Popen]) -> bool:

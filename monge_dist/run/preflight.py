@@ -1,28 +1,53 @@
-"""What can be refused before any rank starts. Nothing here imports torch."""
+"""What can be refused before any rank starts. Shards are checked without importing torch."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.recipe import Recipe, TextToImageRecipe
+from monge_dist.config.recipe import ArraysRecipe, Recipe, TextToImageRecipe
+from monge_dist.config.specs import CostSpec
 from monge_dist.data.manifest import Manifest
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.run.decoders import check_decoder
 
+if TYPE_CHECKING:
+    from monge_dist.tasks.array_inputs import ArrayInputs
+
+    Inputs = ShardSet | ArrayInputs
+
 LEAST_ROWS = 16
 
 
-def preflight(recipe: Recipe, ranks: int) -> str:
-    """Check the recipe against the ranks and the data. Returns the data's fingerprint."""
-    if fault := recipe.check_ranks(ranks):
-        raise MongeError(fault)
+def open_inputs(recipe: Recipe) -> "Inputs":
+    """The recipe's data, checked against it."""
+    if isinstance(recipe, ArraysRecipe):
+        data = recipe.data
+        return array_inputs((data.source, data.source_weights), (data.target, data.target_weights), recipe.cost)
     assert isinstance(recipe, TextToImageRecipe)
     shards = ShardSet(recipe.data.shards)
     _check_fit(recipe, shards.manifest, str(shards.folder))
-    return check_shards(shards)
+    check_shards(shards)
+    return shards
 
 
-def check_shards(shards: ShardSet) -> str:
+def array_inputs(
+    source: tuple[Any, Any], target: tuple[Any, Any], cost: CostSpec, function: Callable | None = None
+) -> "ArrayInputs":
+    """Each side is its data and its weights. `function`, if given, is the cost."""
+    from monge_dist.data.samples import Samples
+
+    sides = Samples.read(*source, "source"), Samples.read(*target, "target")
+
+    from monge_dist.core.costs import NamedCost, resolve_cost
+    from monge_dist.tasks.array_inputs import ArrayInputs
+
+    named = NamedCost.of_function(function, cost.name) if function else resolve_cost(cost)
+    return ArrayInputs(sides[0], sides[1].aligned_to(sides[0]), named)
+
+
+def check_shards(shards: ShardSet) -> None:
     if faults := shards.missing_shards():
         raise MongeError(faults[0] + (f" (and {len(faults) - 1} more)" if faults[1:] else ""))
-    return shards.manifest.fingerprint
 
 
 def _check_fit(recipe: TextToImageRecipe, manifest: Manifest, where: str) -> None:

@@ -1,14 +1,12 @@
-"""The program that the launcher starts for each rank. The recipe arrives as one line of standard input."""
+"""The program that the launcher starts for each rank. Its plan arrives from the launcher on standard input."""
 
-import json
 import os
+import pickle
 import sys
 import threading
 
 from monge_dist.config.errors import errors_as_messages
-from monge_dist.config.loading import parse_recipe
 from monge_dist.config.signals import STOPPED_EXIT_CODE
-from monge_dist.run.folder import RunFolder
 from monge_dist.run.train import train_here
 
 
@@ -19,10 +17,10 @@ def _end_with_launcher() -> None:
 
 
 def main() -> None:
-    recipe = parse_recipe(json.loads(sys.stdin.readline()))
+    sys.path[:], plan = pickle.load(sys.stdin.buffer)  # the path first, so that a user's cost can be found
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     with errors_as_messages(f"error on rank {os.environ['RANK']}"):
-        finished = train_here(recipe, RunFolder(sys.argv[1]))
+        finished = train_here(pickle.loads(plan))
     sys.exit(0 if finished else STOPPED_EXIT_CODE)
 
 

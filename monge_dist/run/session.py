@@ -1,52 +1,62 @@
 """One rank's part in a run: the one place where a recipe becomes a trainer."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
-from monge_dist.config.recipe import Recipe, TextToImageRecipe
 from monge_dist.data.storage import Location
 from monge_dist.data.stream import BatchShare
 from monge_dist.engines.engine import Engine
 from monge_dist.engines.world import World, join_world
-from monge_dist.networks.building import MapDescription
+from monge_dist.evaluation.report import Report
 from monge_dist.run.export import save_map
-from monge_dist.run.folder import RunFolder
-from monge_dist.tasks import text_to_image
+from monge_dist.run.plan import RunPlan
+from monge_dist.tasks import arrays, text_to_image
+from monge_dist.tasks.job import Job
 from monge_dist.training.loop import Trainer
 from monge_dist.training.monitor import Monitor, RunMonitor
 
+_JOB_BUILDERS: dict[str, Callable[..., Job]] = {"text_to_image": text_to_image.build_job, "arrays": arrays.build_job}
+
 
 @contextmanager
-def open_trainer(recipe: Recipe, folder: RunFolder, world: World) -> Iterator[tuple[Trainer, MapDescription]]:
+def open_trainer(plan: RunPlan, world: World) -> Iterator[tuple[Trainer, Job]]:
+    recipe = plan.recipe
     share = BatchShare(recipe.train.batch, world.rank, world.size, recipe.train.accumulate)
-    assert isinstance(recipe, TextToImageRecipe)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.train.seed)
-        task, description = text_to_image.build_task(recipe, share, world.device)
+        job = _JOB_BUILDERS[recipe.task](recipe, plan.inputs, share, world.device)
     with ExitStack() as stack:
-        for stream in task.streams.values():
+        for stream in job.task.streams.values():
             stack.enter_context(closing(stream))
-        monitor = RunMonitor(folder.tensorboard) if world.is_main else Monitor()
-        yield (
-            Trainer(task, Engine(task.networks, recipe, world), recipe, folder.checkpoints(recipe), monitor),
-            description,
-        )
+        monitor = RunMonitor(plan.folder.tensorboard) if world.is_main and plan.is_kept else Monitor()
+        engine = Engine(job.task.networks, recipe, world)
+        yield Trainer(job.task, engine, recipe, plan.folder.checkpoints(recipe), monitor), job
 
 
-def train_rank(recipe: Recipe, folder: RunFolder, stop: threading.Event) -> bool:
+@torch.enable_grad()
+def train_rank(plan: RunPlan, stop: threading.Event) -> bool:
     """Returns whether the run is finished."""
-    with join_world(recipe.engine) as world, open_trainer(recipe, folder, world) as (trainer, description):
-        sizes = (f"{name} {sum(p.numel() for p in net.parameters()):,}" for name, net in trainer.task.networks.items())
+    with join_world(plan.recipe.engine) as world, open_trainer(plan, world) as (trainer, job):
+        sizes = (f"{name} {sum(p.numel() for p in net.parameters()):,}" for name, net in job.task.networks.items())
         trainer.monitor.say(f"training with {trainer.engine}; parameters: {', '.join(sizes)}")
-        finished = trainer.run(stop.is_set)
-        if finished and world.is_main:
-            save_map(trainer.average.network, description, trainer.step, Location.of(folder.map_file))
-        trainer.monitor.say(
-            f"finished at step {trainer.step}; the map is in {folder.map_file}"
-            if finished
-            else f"stopped and saved at step {trainer.step}; the same command resumes"
-        )
-        return finished
+        if not trainer.run(stop.is_set, plan.deadline):
+            trainer.monitor.say(f"stopped and saved at step {trainer.step}; the same command resumes")
+            return False
+        if world.is_main:
+            _finish(plan, trainer, job)
+        return True
+
+
+def _finish(plan: RunPlan, trainer: Trainer, job: Job) -> None:
+    networks, step = trainer.result()
+    diagnosis = job.diagnose(networks)  # it refuses a broken map, so it comes before the export
+    save_map(networks["map"], job.description, step, diagnosis, Location.of(plan.folder.map_file))
+    if job.draw and plan.is_kept:
+        report = Report.of_diagnosis(plan.folder.path.name, step, diagnosis, job.draw(networks))
+        report.write(plan.folder.path)
+        trainer.monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
+    kept = f", keeping the weights of step {step}" if step != trainer.step else ""
+    trainer.monitor.say(f"finished at step {trainer.step}{kept}; the map is in {plan.folder.map_file}")

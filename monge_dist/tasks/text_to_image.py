@@ -1,6 +1,7 @@
 """Captions to CLIP image embeddings, without pairs, under the cosine cost."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch.nn import functional
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import TextToImageRecipe
-from monge_dist.core.costs import cosine
-from monge_dist.core.gaussian import Gaussian
+from monge_dist.config.specs import CostSpec
+from monge_dist.core.costs import cosine, resolve_cost
+from monge_dist.core.gaussian import Gaussian, default_shrink
 from monge_dist.core.points import Points, vectors, with_vectors
 from monge_dist.core.protocols import Stream, Task
 from monge_dist.core.ragged import Column, Rows, rechunk
@@ -19,13 +21,18 @@ from monge_dist.data.batches import text_points, to_tensor
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
+from monge_dist.evaluation.duality import Game
 from monge_dist.evaluation.metrics import paired_scores
-from monge_dist.networks.building import MapDescription, build_map, vector_network
-from monge_dist.networks.sphere import SpherePotential, start_on_sphere
+from monge_dist.evaluation.two_sample import two_sample_test
+from monge_dist.networks.building import MapDescription, build_standard_map, vector_network
+from monge_dist.networks.standard import StandardPotential, begin_at, cosine_start
 from monge_dist.objectives.saddle import saddle_phases
+from monge_dist.tasks.job import Job
 
 MOMENT_ROWS = 50_000
 SCORED_PAIRS = 2_000
+LEAST_DIAGNOSED_ROWS = 32
 _INFERENCE_ROWS = 512
 _CPU = torch.device("cpu")
 
@@ -34,6 +41,7 @@ def describe_map(recipe: TextToImageRecipe, shards: ShardSet) -> MapDescription:
     widths = shards.manifest.widths
     return MapDescription(
         network=recipe.map,
+        on_sphere=True,
         source_width=widths["text"],
         target_width=widths["image"],
         token_width=widths["tokens"] if recipe.map.kind == "transformer" else None,
@@ -62,14 +70,16 @@ def map_captions(transport: nn.Module, chunks: Iterable[Rows]) -> Tensor:
     return torch.cat([transport(text_points(rows, device)) for rows in rechunk(chunks, _INFERENCE_ROWS)])
 
 
-def build_task(recipe: TextToImageRecipe, share: BatchShare, device: torch.device) -> tuple[Task, MapDescription]:
-    shards = ShardSet(recipe.data.shards)
+def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, device: torch.device) -> Job:
     description = describe_map(recipe, shards)
     width, seed, fields = description.target_width, recipe.train.seed, text_fields(description)
-    transport = build_map(description)
-    potential = SpherePotential(vector_network(recipe.potential, width, 1), width)
     texts, images = direction_moments(shards)
-    start_on_sphere(transport, potential, texts, images, shards.manifest.norms["image"], recipe.start)
+    transport = build_standard_map(description)
+    transport.source.match(texts)
+    transport.target.match(images, shards.manifest.norms["image"])
+    potential = StandardPotential(vector_network(recipe.potential, width, 1), width, on_sphere=True)
+    start = cosine_start(texts, images, recipe.start.shrink or default_shrink(texts, images))
+    begin_at(start, transport, potential, warm=recipe.start.kind == "gaussian")
 
     noise = PositionNoise(width, (seed, 2), device)
 
@@ -98,5 +108,25 @@ def build_task(recipe: TextToImageRecipe, share: BatchShare, device: torch.devic
             return {}
         return paired_scores(map_captions(candidate, [pairs()]), to_tensor(pairs()["image"], device))
 
-    phases = saddle_phases(transport, potential, cosine, streams["source"], streams["target"], recipe)
-    return Task({"map": transport, "potential": potential}, phases, streams, score), description
+    phases = saddle_phases(transport, potential, cosine, (streams["source"], streams["target"]), recipe)
+    task = Task({"map": transport, "potential": potential}, phases, streams, score)
+    return Job(task, description, lambda networks: _diagnose(networks, shards, fields, device))
+
+
+def _diagnose(networks: nn.ModuleDict, shards: ShardSet, fields: list[str], device: torch.device) -> Diagnosis:
+    is_held_out = shards.manifest.parts["test"].rows >= LEAST_DIAGNOSED_ROWS
+    texts = shards.part("test" if is_held_out else "text", fields).sample(SCORED_PAIRS)
+    images = shards.part("test" if is_held_out else "image", ["image"]).sample(SCORED_PAIRS)
+    x, mapped, y = (
+        to_tensor(texts["text"], device),
+        map_captions(networks["map"], [texts]),
+        to_tensor(images["image"], device),
+    )
+    x, mapped, y = (functional.normalize(rows) for rows in (x, mapped, y))
+    # The estimates need independent samples, so no caption may stand beside its own image.
+    order = torch.randperm(min(len(x), len(y)), generator=torch.Generator().manual_seed(0))
+    x, mapped, y = x[order[::2]], mapped[order[::2]], y[order[1::2]]
+    gaps = Game(cosine, networks["potential"], x, mapped, y, functional.normalize).gaps()
+    cost = resolve_cost(CostSpec(name="cosine"))
+    found = diagnose(cost, float(cosine(x, mapped).mean()), two_sample_test(mapped, y), gaps, same_width=True)
+    return found if is_held_out else replace(found, notes=[*found.notes, "The estimates are made on training rows."])

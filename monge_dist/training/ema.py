@@ -1,4 +1,4 @@
-"""An exponential moving average of a network's weights."""
+"""An exponential moving average of the networks' weights."""
 
 from copy import deepcopy
 
@@ -7,7 +7,7 @@ from torch import nn
 
 
 class WeightAverage:
-    def __init__(self, network: nn.Module, decay: float) -> None:
+    def __init__(self, network: nn.ModuleDict, decay: float) -> None:
         self.source, self.decay = network, decay
         self.network = deepcopy(network).requires_grad_(False).eval()
 

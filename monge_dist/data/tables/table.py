@@ -1,7 +1,7 @@
 """What every table format gives, and the checks on its values."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,23 @@ class Table:
         if self.width != width:
             raise MongeError(f"{self.origin} has {self.width} columns, and the map takes {width}")
 
+    def select(self, names: list[str]) -> "Table":
+        """The named columns, in that order. Letter case is ignored where that leaves no doubt."""
+        own = self.names or []
+        columns = []
+        for name in names:
+            matches = [n for n, found in enumerate(own) if found == name]
+            matches = matches or [n for n, found in enumerate(own) if found.casefold() == name.casefold()]
+            if len(matches) != 1:
+                raise MongeError(f"{self.origin} needs one column {name!r}, as in training; it has {', '.join(own)}")
+            columns += matches
+        return replace(self, width=len(names), names=names, read=lambda: (chunk[:, columns] for chunk in self.read()))
+
+    def whole(self) -> np.ndarray:
+        chunks = list(self.chunks())
+        values = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+        return values.astype(np.float32) if values.dtype == np.float16 else values
+
     def chunks(self) -> Iterator[np.ndarray]:
         """Finite floats, in at least one row."""
         seen = 0
@@ -47,12 +64,16 @@ class Table:
             raise MongeError(f"{self.origin} is empty")
 
 
+def require_directions(values: np.ndarray, origin: str, rows_before: int = 0) -> None:
+    if not (nonzero := values.any(axis=1)).all():
+        row = rows_before + int(nonzero.argmin()) + 1
+        raise MongeError(f"{origin}: data row {row} is a zero vector, which has no direction")
+
+
 def check_embeddings(table: Table) -> Iterator[np.ndarray]:
-    """The table's chunks, for the cosine cost."""
+    """The table's chunks, for a cost on the sphere."""
     seen = 0
     for chunk in table.chunks():
-        if not (nonzero := chunk.any(axis=1)).all():
-            row = seen + int(nonzero.argmin()) + 1
-            raise MongeError(f"{table.origin}: data row {row} is a zero vector, which has no direction")
+        require_directions(chunk, table.origin, seen)
         seen += len(chunk)
         yield chunk

@@ -1,0 +1,77 @@
+"""A first map and a first potential for any cost, in standard units z and w."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from monge_dist.core.gaussian import Gaussian, covariance_factor
+from monge_dist.core.protocols import Cost
+
+_ITERATIONS = 25
+
+
+@dataclass(frozen=True)
+class LinearStart:
+    """T(z) = z · linear is near the best reply to f(w) = −⟨slope, w⟩ − ½ wᵀ · curvature · w."""
+
+    linear: Tensor
+    slope: Tensor
+    curvature: Tensor
+    steepness: float  # how much the cost's gradient in one coordinate of w varies
+
+
+def cheapest_linear_start(cost: Cost, z: Tensor, source: Gaussian, target: Gaussian, shrink: float) -> LinearStart:
+    """Search the linear maps between the two covariances, which differ by a rotation, for the cheapest on `z`."""
+    a, b = covariance_factor(source, shrink), covariance_factor(target, shrink)
+    whiten = torch.linalg.pinv(a).T
+    white = z.double() @ whiten
+
+    def descend(rotation: Tensor) -> tuple[float, Tensor]:
+        best, rate = (torch.inf, rotation), 1.0
+        for _ in range(_ITERATIONS):
+            value, slopes = _value_and_slopes(cost, z, white @ rotation @ b.T)
+            if value < best[0]:
+                best, direction, rate = (value, rotation), white.T @ slopes @ b, rate * 2
+            elif best[0] == torch.inf:
+                break
+            else:
+                rate /= 4
+            rotation = _nearest_rotation(
+                best[1] - rate * direction * best[1].norm() / direction.norm().clamp(min=1e-300)
+            )
+        return best
+
+    # A cost may reward distance, so the search also starts from the reflection.
+    aligned = _nearest_rotation(a.T @ torch.eye(len(a), len(b), dtype=torch.float64) @ b)
+    rotation = min(map(descend, (aligned, -aligned)), key=lambda found: found[0])[1]
+
+    w = white @ rotation @ b.T
+    slopes = _value_and_slopes(cost, z, w)[1]
+    centred = slopes - slopes.mean(dim=0)
+    # The symmetric S that brings w · S closest to the slopes solves a Lyapunov equation.
+    values, basis = torch.linalg.eigh(w.T @ w)
+    moment = basis.T @ (w.T @ centred) @ basis
+    fitted = basis @ ((moment + moment.T) / (values + values[:, None] + 1e-6 * values[-1])) @ basis.T
+    return LinearStart(whiten @ rotation @ b.T, -slopes.mean(dim=0), -fitted, cost_steepness(cost, z, w))
+
+
+def cost_steepness(cost: Cost, z: Tensor, w: Tensor) -> float:
+    """How much the gradient at a point changes when another source is sent there. Medians, since it can be singular."""
+    change = _value_and_slopes(cost, z, w)[1] - _value_and_slopes(cost, z.roll(1, 0), w)[1]
+    sizes = change.square().mean(dim=1).sqrt()
+    return float(sizes[sizes > 0].median().nan_to_num(1.0))
+
+
+def _value_and_slopes(cost: Cost, z: Tensor, w: Tensor) -> tuple[float, Tensor]:
+    w = w.detach().requires_grad_()
+    values = cost(z, w)
+    slopes = torch.autograd.grad(values.sum(), w)[0].nan_to_num(0, 0, 0)
+    # A few points near a singularity of the cost must not decide the start.
+    lengths = slopes.norm(dim=1, keepdim=True).clamp(min=1e-300)
+    return float(values.detach().mean()), slopes * (10 * lengths.quantile(0.9) / lengths).clamp(max=1)
+
+
+def _nearest_rotation(matrix: Tensor) -> Tensor:
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left @ right

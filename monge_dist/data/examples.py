@@ -1,0 +1,42 @@
+"""Small distributions with known maps between them, which recipes name as `example:NAME`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from monge_dist.config.errors import MongeError, suggestion
+
+ROWS = 50_000
+CAP_COLATITUDE = np.pi / 4
+
+
+def _directions(random: np.random.Generator) -> np.ndarray:
+    angles = random.uniform(0, 2 * np.pi, ROWS)
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def _annulus(inner: float, outer: float) -> Callable[[np.random.Generator], np.ndarray]:
+    return lambda random: np.sqrt(random.uniform(inner**2, outer**2, (ROWS, 1))) * _directions(random)
+
+
+def _cap(pole: int) -> Callable[[np.random.Generator], np.ndarray]:
+    def sample(random: np.random.Generator) -> np.ndarray:
+        heights = random.uniform(np.cos(CAP_COLATITUDE), 1, (ROWS, 1))
+        return np.hstack([np.sqrt(1 - heights**2) * _directions(random), pole * heights])
+
+    return sample
+
+
+_EXAMPLES: dict[str, Callable[[np.random.Generator], np.ndarray]] = {
+    "outer_annulus": _annulus(4, 6),
+    "inner_annulus": _annulus(1, 2),
+    "north_cap": _cap(1),
+    "south_cap": _cap(-1),
+    "gaussian_3d": lambda random: random.standard_normal((ROWS, 3)),
+}
+
+
+def example_rows(name: str) -> np.ndarray:
+    if name not in _EXAMPLES:
+        raise MongeError(f"there is no example:{name}; {suggestion(name, list(_EXAMPLES))}")
+    return _EXAMPLES[name](np.random.default_rng(list(name.encode())))

@@ -1,0 +1,35 @@
+"""What every run says about its own map, from unpaired rows alone."""
+
+from dataclasses import dataclass
+
+from monge_dist.core.costs import NamedCost
+from monge_dist.evaluation.duality import Gaps
+from monge_dist.evaluation.two_sample import TwoSample
+
+_SIGNIFICANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    values: dict[str, float]
+    notes: list[str]
+
+
+def diagnose(cost: NamedCost, transport_cost: float, test: TwoSample, gaps: Gaps | None, same_width: bool) -> Diagnosis:
+    values = {"transport_cost": transport_cost, "mismatch": test.mismatch, "two_sample_p": test.p_value}
+    notes = []
+    if test.p_value < _SIGNIFICANCE:
+        notes.append("The two-sample test tells the mapped source from the target; mismatch says by how much.")
+    if gaps is None:
+        return Diagnosis(values, [*notes, "This objective ignores the cost, so it has no error estimate."])
+    values |= {
+        "map_gap": gaps.map_gap,
+        "potential_gap": gaps.potential_gap,
+        "error_bound": gaps.bound,
+        "estimated_error_percent": gaps.error_percent,
+    }
+    if caveat := cost.caveat if same_width else "the two spaces differ in dimension":
+        notes.append(
+            f"The error bound's assumptions do not hold for the cost {cost.name}: {caveat}. Take it as a guide."
+        )
+    return Diagnosis(values, notes)

@@ -1,0 +1,134 @@
+"""The duality gaps of a map T and a potential f. `docs/solver.md` derives the estimates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from monge_dist.core.protocols import Cost
+
+_PIECE_ROWS = 4096
+_FOLDS = 8
+_BUMPS = 256
+_MOST_POLYNOMIALS = 600
+
+
+@dataclass(frozen=True)
+class Gaps:
+    map_gap: float  # E1: how far T is from the best reply to f
+    potential_gap: float  # E2: how far f is from the best potential
+    target_spread: float  # the target's variance in the norm that the gaps bound
+
+    def in_units(self, unit: float) -> "Gaps":
+        return Gaps(unit * self.map_gap, unit * self.potential_gap, unit * self.target_spread)
+
+    @property
+    def bound(self) -> float:
+        return (2 * (self.map_gap + self.potential_gap)) ** 0.5
+
+    @property
+    def error_percent(self) -> float:
+        """The mean square error of T as a share of the target's variance: an estimate of L2-UVP."""
+        return 100 * self.bound**2 / self.target_spread
+
+
+@dataclass(frozen=True)
+class Game:
+    """T's output `mapped` on the source rows `x`, and f, with independent target rows `y`."""
+
+    cost: Cost
+    potential: Callable[[Tensor], Tensor]
+    x: Tensor
+    mapped: Tensor
+    y: Tensor
+    project: Callable[[Tensor], Tensor] = lambda points: points  # onto the target's space
+
+    def error_terms(self) -> tuple[Tensor, Tensor]:
+        """Per row of x and of y. Their means sum to E1 + E2 minus the optimal cost."""
+        start, best, _ = self._best_replies(iterations=5)
+        with torch.no_grad():
+            return start - 2 * best, -self.potential(self.y)
+
+    def gaps(self) -> Gaps:
+        start, best, replies = self._best_replies(iterations=10)
+        values, basis = self._curvature
+        spread = float(((self.y.double() @ basis).var(dim=0) * values).sum())
+        return Gaps(float((start - best).mean()), max(0.0, self._newton_gain(replies)), spread)
+
+    def _value_and_slope(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = [], []
+        for x_piece, y_piece in zip(x.split(_PIECE_ROWS), y.split(_PIECE_ROWS), strict=True):
+            with torch.enable_grad():
+                y_piece = y_piece.detach().requires_grad_()
+                value = self.cost(x_piece, y_piece) - self.potential(y_piece)
+                slopes.append(torch.autograd.grad(value.sum(), y_piece)[0])
+            values.append(value.detach())
+        return torch.cat(values), torch.cat(slopes)
+
+    @cached_property
+    def _curvature(self) -> tuple[Tensor, Tensor]:
+        """Eigenvalues and vectors of the mean Hessian of c(x, ·) − f at T(x), from one random probe per row."""
+        width, generator = self.mapped.shape[1], torch.Generator().manual_seed(0)
+        probes = max(1, 2048 // width)  # each row of an identity matrix so many times
+        rows = torch.randint(len(self.x), (probes * width,), generator=generator)
+        x, mapped, size = self.x[rows], self.mapped[rows], 0.05 * self.y.var(dim=0).mean().sqrt()
+        nudges = size * torch.eye(width).to(mapped).repeat(probes, 1)
+        change = (self._value_and_slope(x, mapped + nudges)[1] - self._value_and_slope(x, mapped - nudges)[1]).double()
+        hessian = change.nan_to_num(0, 0, 0).view(probes, width, width).mean(dim=0) / (2 * size)
+        values, basis = torch.linalg.eigh((hessian + hessian.T) / 2)
+        return values.abs().clamp(min=0.05 * float(values.abs().median()) + 1e-300), basis
+
+    def _best_replies(self, iterations: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Descend on c(x, ·) − f from T(x), each row with its own step size. Returns the first and last values too."""
+        values, basis = self._curvature
+        inverse = (basis / values @ basis.T).to(self.mapped)
+        replies = self.mapped
+        start, slopes = self._value_and_slope(self.x, replies)
+        best, rates = start, torch.ones_like(replies[:, :1])
+        for _ in range(iterations):
+            tried = self.project(replies - rates * slopes @ inverse)
+            found, found_slopes = self._value_and_slope(self.x, tried)
+            better = (found < best)[:, None]
+            best = found.where(better[:, 0], best)
+            replies, slopes = tried.where(better, replies), found_slopes.where(better, slopes)
+            rates = rates * torch.where(better, 1.3, 0.3)
+        return start.double(), best.double(), replies
+
+    def _newton_gain(self, replies: Tensor) -> float:
+        """What one Newton step on the dual would gain, with f free to add any mix of some ridge functions.
+
+        The dual's gradient is the features' mean on y minus that on the replies. It is multiplied only across
+        disjoint folds, so sampling noise adds nothing on average.
+        """
+        width, generator = self.y.shape[1], torch.Generator().manual_seed(0)
+        rows = min(len(replies), len(self.y))
+        folds, most = min(_FOLDS, rows), max(1, rows // 4)
+        mean, spread = self.y.double().mean(dim=0), self.y.double().std(dim=0).clamp(min=1e-300)
+        # So many squares span all quadratics.
+        lines, squares = min(width, most), min(width * (width + 1) // 2, _MOST_POLYNOMIALS, most)
+        counts = [lines, squares, min(_BUMPS, most)]
+        directions = torch.randn(width, sum(counts), generator=generator, dtype=torch.float64).to(mean)
+        directions = directions / directions.norm(dim=0) / spread.clamp(min=0.01 * float(spread.max()))[:, None]
+        sharpness, phases = (torch.rand(counts[2], generator=generator).to(mean) for _ in range(2))
+        sharpness = 0.5 * (1 + 20 / width) ** sharpness * 2  # few dimensions leave room for finer detail
+
+        def features(points: Tensor) -> tuple[Tensor, Tensor]:
+            line, square, bump = ((points.double() - mean) @ directions).split(counts, dim=1)
+            angle = sharpness * bump + 2 * torch.pi * phases
+            values = torch.cat([line, square**2 / 2, angle.sin()], dim=1)
+            return values.mean(dim=0), torch.cat([torch.ones_like(line), square, sharpness * angle.cos()], dim=1)
+
+        differences, products = [], 0
+        for target_fold, reply_fold in zip(self.y.tensor_split(folds), replies.tensor_split(folds), strict=True):
+            (at_target, target_slopes), (at_replies, reply_slopes) = features(target_fold), features(reply_fold)
+            differences.append(at_target - at_replies)
+            products += sum(slopes.T @ slopes / len(slopes) for slopes in (target_slopes, reply_slopes)) / (2 * folds)
+        values, basis = self._curvature
+        scaled = (basis / values.sqrt()).T @ directions
+        hessian = products * (scaled.T @ scaled)
+        hessian += 1e-6 * hessian.diagonal().diag()
+        gradients = torch.stack(differences)
+        pairs = gradients @ torch.linalg.solve(hessian, gradients.T)
+        return float(pairs.sum() - pairs.trace()) / max(1, folds * (folds - 1)) / 2

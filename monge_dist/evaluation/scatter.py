@@ -1,0 +1,44 @@
+"""A picture of a map between point clouds."""
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+_POINTS, _ARROWS = 1500, 50
+
+
+def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Image.Image:
+    """Left: the source, coloured by position. Right: the same points after the map, over the target in grey."""
+    source, mapped, target = (values[:_POINTS].astype(float) for values in (source, mapped, target))
+    one_space = source.shape[1] == target.shape[1]
+    figure = Figure((10, 4.8), dpi=90, layout="constrained")
+    left, right = figure.subplots(1, 2)
+    if one_space:
+        source, mapped, target = _in_plane([source, mapped, target])
+    else:
+        (source,), (mapped, target) = _in_plane([source]), _in_plane([mapped, target])
+    centred = source - source.mean(axis=0)
+    colours = {"c": np.arctan2(centred[:, 1], centred[:, 0]), "cmap": "hsv", "s": 5}
+    left.scatter(*source.T, **colours)
+    if one_space:
+        left.scatter(*target.T, c="0.75", s=5, zorder=0)
+        moves = (mapped - source)[:_ARROWS]
+        left.quiver(*source[:_ARROWS].T, *moves.T, angles="xy", scale_units="xy", scale=1, width=0.003)
+    right.scatter(*target.T, c="0.75", s=5)
+    right.scatter(*mapped.T, **colours)
+    left.set_title("source, and where the map sends it" if one_space else "source")
+    right.set_title("mapped source, over the target in grey")
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def _in_plane(clouds: list[np.ndarray]) -> list[np.ndarray]:
+    """Wider clouds on their two joint principal axes; those of one column on a strip each."""
+    width = clouds[0].shape[1]
+    if width == 1:
+        strips = (np.random.default_rng(0).random((len(cloud), 1)) - 2 * (n > 0) for n, cloud in enumerate(clouds))
+        return list(map(np.hstack, zip(clouds, strips, strict=True)))
+    axes = np.linalg.eigh(np.cov(np.concatenate(clouds).T))[1][:, :-3:-1] if width > 2 else np.eye(2)
+    return [cloud @ axes for cloud in clouds]

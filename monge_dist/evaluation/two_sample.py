@@ -1,0 +1,31 @@
+"""Whether the mapped source and the target look like one distribution."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MOST_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class TwoSample:
+    mismatch: float  # the energy distance over the mean distance within the target: 0 if alike, about 0.4 if collapsed
+    p_value: float
+
+
+def two_sample_test(mapped: Tensor, target: Tensor, permutations: int = 199) -> TwoSample:
+    """The energy test. The rows must be in random order."""
+    rows = min(len(mapped), len(target), _MOST_ROWS)
+    target = target[:rows].double().cpu()
+    both = (torch.cat([mapped[:rows].double().cpu(), target]) - target.mean(dim=0)) / target.std(dim=0).norm().clamp(
+        1e-300
+    )
+    distances = torch.cdist(both.float(), both.float()).fill_diagonal_(0)
+    generator = torch.Generator().manual_seed(0)
+    orders = [torch.arange(2 * rows), *(torch.randperm(2 * rows, generator=generator) for _ in range(permutations))]
+    signs = torch.stack(orders, dim=1).lt(rows) * 2.0 - 1
+    total, contrast = distances.sum(), (signs * (distances @ signs)).sum(dim=0)
+    energies = (total - contrast) / (2 * rows**2) - (total + contrast) / (2 * rows * (rows - 1))
+    within = distances[rows:, rows:].sum() / (rows * (rows - 1))
+    return TwoSample(float(energies[0] / within), float((energies >= energies[0]).float().mean()))

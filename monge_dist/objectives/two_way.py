@@ -1,0 +1,29 @@
+"""The saddle scheme in both directions at once, for the quadratic cost.
+
+T = id + ∇φ is the best reply to the potential −ψ, and S = id + ∇ψ is the best reply to −φ. So each network is the map
+of one saddle problem and the potential of the other, and takes the sum of its two gradients. To first order, the other
+network's error cancels in that sum: the game's rotation is gone, and one update of each per round is stable.
+"""
+
+from torch import Tensor
+
+from monge_dist.config.recipe import Recipe
+from monge_dist.core.protocols import Phase, Stream
+from monge_dist.networks.canonical import CanonicalMap, GradientField
+
+
+def two_way_phases(transport: CanonicalMap, streams: tuple[Stream, Stream], recipe: Recipe) -> tuple[Phase]:
+    """The streams are in canonical coordinates."""
+
+    def loss(batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        z, w = batch
+        return {"loss": _one_way(transport.onward, transport.back, z) + _one_way(transport.back, transport.onward, w)}
+
+    return (Phase.of("map", recipe.map, streams, loss),)
+
+
+def _one_way(own: GradientField, other: GradientField, points: Tensor) -> Tensor:
+    value, step = own.value_and_step(points)
+    # The same point with its gradient reversed: the map descends on other(·), while `other`'s weights ascend on it.
+    arrival = points + 2 * step.detach() - step
+    return value + step.square().sum(dim=1) / 2 - other(arrival)

@@ -1,0 +1,52 @@
+"""From two sets of samples and a cost to a plan, with no recipe."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from monge_dist.config.fit_defaults import default_objective, fit_defaults
+from monge_dist.config.loading import override, parse, parse_recipe
+from monge_dist.config.paths import IN_MEMORY
+from monge_dist.config.recipe import ArraysRecipe
+from monge_dist.run.folder import RunFolder
+from monge_dist.run.plan import RunPlan
+from monge_dist.run.preflight import array_inputs
+
+
+def plan_fit(
+    source: tuple[Any, Any],
+    target: tuple[Any, Any],
+    cost: str | Callable,
+    max_seconds: float | None,
+    settings: Mapping[str, Any],
+    out: str,
+    started: float,
+) -> RunPlan:
+    """Each side is its data and its weights."""
+    function = cost if callable(cost) else None
+    stated: dict[str, Any] = {"task": "arrays", "cost.name": _spelled(cost), "train.max_seconds": max_seconds}
+    for role, (data, weights) in (("source", source), ("target", target)):
+        stated |= {f"data.{role}": _spelled(data), f"data.{role}_weights": _spelled(weights)}
+    stated |= settings
+    # Parsed once without the defaults, so that a mistyped key is refused before the data are read.
+    asked = parse(ArraysRecipe, override({}, stated))
+    sides = [
+        (data, weights if weights is not None else getattr(asked.data, f"{role}_weights"))
+        for role, (data, weights) in (("source", source), ("target", target))
+    ]
+    inputs = array_inputs(sides[0], sides[1], asked.cost, function)
+
+    width, rows = (
+        max(inputs.source.width, inputs.target.width),
+        min(inputs.source.effective_rows, inputs.target.effective_rows),
+    )
+    objective = asked.objective if "objective" in stated else default_objective(inputs.cost.name, width)
+    recipe = parse_recipe(override(fit_defaults(objective, width, rows, asked.train.max_seconds), stated))
+    return RunPlan(recipe, RunFolder(out), inputs, started)
+
+
+def _spelled(value: Any) -> str | None:
+    """How an argument stands in the saved recipe."""
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    return None if value is None else IN_MEMORY + getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,29 @@
+"""Everything that a rank needs to start."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from monge_dist.config.recipe import Recipe
+from monge_dist.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from monge_dist.run.preflight import Inputs
+
+_SECONDS_TO_FINISH = 1.5  # for the picture and the files
+_SHARE_IN_RESERVE = 0.01
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    recipe: Recipe
+    folder: RunFolder
+    inputs: "Inputs"
+    started: float = field(default_factory=time.time)
+    is_kept: bool = True  # False for a temporary folder, which gets no curves and no report
+
+    @property
+    def deadline(self) -> float | None:
+        """When training has to end, so that the whole command ends within `train.max_seconds`."""
+        budget = self.recipe.train.max_seconds
+        return budget and self.started + (1 - _SHARE_IN_RESERVE) * budget - _SECONDS_TO_FINISH * self.is_kept

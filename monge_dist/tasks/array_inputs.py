@@ -1,0 +1,88 @@
+"""The rows and the cost of a `fit`: checked, split and streamed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from monge_dist.config.errors import MongeError
+from monge_dist.core.costs import NamedCost, check_cost
+from monge_dist.core.gaussian import Gaussian
+from monge_dist.core.protocols import Stream
+from monge_dist.core.ragged import Rows
+from monge_dist.data.noise import PositionNoise
+from monge_dist.data.samples import ArrayBlocks, Samples
+from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.data.tables import require_directions
+from monge_dist.tasks.array_solvers import Side, Solver
+
+_PIECE_ROWS = 8192
+_MOMENT_VALUES = 3 * 10**7
+
+
+@dataclass(frozen=True)
+class ArrayInputs:
+    source: Samples
+    target: Samples
+    cost: NamedCost
+
+    def __post_init__(self) -> None:
+        if self.cost.on_sphere:
+            require_directions(self.source.values, self.source.origin)
+            require_directions(self.target.values, self.target.origin)
+        rows = min(len(self.source.values), len(self.target.values), 257)
+        rows -= rows in (self.source.width, self.target.width)  # or a sum over the wrong axis would pass
+        # Shifted, since the two sides may share their rows, and a cost may be singular where x = y.
+        x, y = self.source.values[:rows], np.roll(self.target.values[:rows], 1, axis=0)
+        check_cost(self.cost, self.tensor(x), self.tensor(y))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.source.checksum() + self.target.checksum()
+
+    @cached_property
+    def needs_fp64(self) -> bool:
+        """Whether fp32 would lose the data: to a large offset, or to squares that leave its range."""
+        for side in (self.source, self.target):
+            values = side.values[:: max(1, len(side.values) // 10_000)].astype(np.float64)
+            spreads, sizes = (values - values[0]).std(axis=0), np.abs(values).max(axis=0)
+            if ((spreads > 0) & ((sizes > 1e3 * spreads) | (spreads < 1e-8) | (sizes > 1e8))).any():
+                return True
+        return False
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.float64 if self.needs_fp64 else np.float32))
+
+
+class Rowset:
+    """One side's rows, split into those for training and those held out."""
+
+    def __init__(self, samples: Samples, inputs: ArrayInputs, held_out: float, seed: tuple[int, int]) -> None:
+        self.samples, self.inputs, self.seed = samples, inputs, seed
+        self.training, held_out_rows = samples.split(held_out, np.random.default_rng(seed))
+        self.held_out = inputs.tensor(samples.values[held_out_rows])
+        sample = inputs.tensor(samples.values[self.training[: max(20_000, _MOMENT_VALUES // samples.width)]])
+        points = functional.normalize(sample, eps=1e-30) if inputs.cost.on_sphere else sample
+        moments = Gaussian.fit(points.split(_PIECE_ROWS))
+        if moments.spread <= 1e-6 * inputs.cost.on_sphere:
+            raise MongeError(f"the training rows of {samples.origin} do not vary, as the cost sees them")
+        self.side = Side(sample, moments, float(sample.double().norm(dim=1).mean()) if inputs.cost.on_sphere else 1)
+
+    def stream(self, solver: Solver, is_source: bool, noise: float, share: BatchShare, device: torch.device) -> Stream:
+        pieces = np.array_split(self.samples.values, -(-len(self.samples.values) // _PIECE_ROWS))
+        encoded = torch.cat([solver.encode(self.inputs.tensor(piece), is_source) for piece in pieces])
+        spread, mean = (value.to(device) for value in torch.std_mean(encoded[self.training[:50_000]], dim=0))
+        noises = PositionNoise(encoded.shape[1], (*self.seed, 1), device) if noise else None
+
+        def prepare(rows: Rows) -> Tensor:
+            values = torch.from_numpy(rows["values"]).to(device, non_blocking=True)
+            if noises is None:
+                return values
+            return (
+                mean + (values - mean + noise * spread * noises(np.asarray(rows["position"]))) / (1 + noise**2) ** 0.5
+            )
+
+        return BlockStream(ArrayBlocks(encoded.numpy(), self.training), share, self.seed, 32, prepare)

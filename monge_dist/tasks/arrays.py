@@ -1,0 +1,44 @@
+"""A map between two sets of vectors, under any cost."""
+
+from typing import Any
+
+import torch
+
+from monge_dist.config.recipe import ArraysRecipe
+from monge_dist.core.protocols import Task
+from monge_dist.data.stream import BatchShare
+from monge_dist.networks.building import MapDescription
+from monge_dist.tasks.array_examiner import Examiner
+from monge_dist.tasks.array_inputs import ArrayInputs, Rowset
+from monge_dist.tasks.array_solvers import SaddleSolver, Solver, TwoWaySolver
+from monge_dist.tasks.job import Job
+
+
+def build_job(recipe: ArraysRecipe, inputs: ArrayInputs, share: BatchShare, device: torch.device) -> Job:
+    source, target = (
+        Rowset(samples, inputs, recipe.data.held_out, (recipe.train.seed, number))
+        for number, samples in enumerate((inputs.source, inputs.target))
+    )
+    description = MapDescription(
+        network=recipe.map,
+        source_width=inputs.source.width,
+        target_width=inputs.target.width,
+        on_sphere=inputs.cost.on_sphere,
+        source_names=inputs.source.names,
+        target_names=inputs.target.names,
+        needs_fp64=inputs.needs_fp64,
+    )
+    setting: tuple[Any, ...] = (recipe, description, source.side, target.side)
+    solver: Solver = TwoWaySolver(*setting) if recipe.objective == "two_way" else SaddleSolver(*setting, inputs.cost)
+    streams = (
+        source.stream(solver, True, recipe.data.noise, share, device),
+        target.stream(solver, False, recipe.data.noise, share, device),
+    )
+    examiner = Examiner(solver, source, target, recipe, device)
+    task = Task(
+        solver.networks,
+        solver.phases(streams),
+        dict(zip(("source", "target"), streams, strict=True)),
+        judge=examiner.judge,
+    )
+    return Job(task, solver.description, examiner.diagnose, examiner.draw)
