@@ -39,7 +39,7 @@ class SkewedProblem:
 class SphereProblem:
     """Cosine cost. Clusters in a cone, as embeddings lie, and T(x) = argmin_y c(x, y) − f(y) for a sum of waves f."""
 
-    def __init__(self, width: int = 768, seed: int = 0, waves: int = 24) -> None:
+    def __init__(self, width: int = 768, seed: int = 0, waves: int = 48) -> None:
         generator = torch.Generator().manual_seed(seed)
         self.spectrum = functional.normalize((torch.arange(width) + 10.0) ** -0.6, dim=0)
         self.centres = 0.6 * torch.randn(12, width, generator=generator) * self.spectrum
@@ -47,7 +47,7 @@ class SphereProblem:
         self.directions = torch.linalg.qr(torch.randn(width, waves, generator=generator) * self.spectrum[:, None] ** 2)[
             0
         ]
-        self.frequency = 2 / (self.source(4096, generator) @ self.directions).std(dim=0)
+        self.frequency = 1.5 / (self.source(4096, generator) @ self.directions).std(dim=0)
         self.phases = 6.3 * torch.rand(waves, generator=generator)
 
     def source(self, rows: int, generator: torch.Generator) -> Tensor:
@@ -59,8 +59,8 @@ class SphereProblem:
 
     def _fixed_point(self, x: Tensor) -> Tensor:
         y = x
-        for _ in range(16):  # f's curvature is at most 0.6, so this contracts
-            slopes = 0.6 / self.frequency * torch.cos(y @ self.directions * self.frequency + self.phases)
+        for _ in range(30):  # f's curvature is at most 0.8, so this contracts
+            slopes = 0.8 / self.frequency * torch.cos(y @ self.directions * self.frequency + self.phases)
             y = functional.normalize(x + slopes @ self.directions.T)
         return y
 

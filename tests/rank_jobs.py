@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -35,6 +36,8 @@ def run_job(job, folder, world):
         world.share(b"copied")
     recipe = load_recipe("products", job["overrides"])
     with open_trainer(RunPlan(recipe, RunFolder(folder), open_inputs(recipe)), world) as (trainer, _):
+        if gain := job.get("gradient_gain"):  # far past the norm at which DeepSpeed clips by default
+            trainer.task = replace(trainer.task, phases=[replace(p, rows=p.rows / gain) for p in trainer.task.phases])
         if job.get("poison"):
             poison_one_update(trainer, world)
         trainer.run(lambda: world.rank == world.size - 1 and trainer.step == job.get("stop_at"))

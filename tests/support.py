@@ -42,7 +42,7 @@ def relative_error(found, expected, containing):
     keys = [key for key, value in expected.items() if containing in key and torch.is_tensor(value)]
     assert keys
     a, b = (torch.cat([state[key].flatten().double() for key in keys]) for state in (found, expected))
-    return float((a - b).norm() / b.norm())
+    return float((a - b).where(a != b, 0).norm() / b.where(b.isfinite(), 0).norm())
 
 
 def write_tar(path, members):

@@ -21,10 +21,9 @@ ENGINES = {
     **{f"zero{stage}": ["engine.kind=deepspeed", f"engine.zero_stage={stage}"] for stage in (0, 1, 2)},
 }
 CLIPPED = ["optimizer.clip=0.001"]
-LARGE_GRADIENTS = ["start.shrink=1", "map.lr=0.1", "potential.lr=0.1"]
 VARIANTS = {
     "plain": {},
-    "large": {"overrides": LARGE_GRADIENTS},
+    "large": {"gradient_gain": 1000},
     "clipped": {"overrides": CLIPPED},
     "accumulated": {"overrides": ["train.accumulate=3"]},
     "bf16": {"overrides": ["engine.precision=bf16"]},
@@ -87,7 +86,7 @@ class TestTwoRanks:
         assert_same_training(runs / f"{engine}-{variant}", runs / f"single-{variant}", 1e-4)
 
     def test_does_not_clip_unasked(self, runs, engine):
-        assert_same_training(runs / f"{engine}-large", runs / "single-large", 1e-3)
+        assert_same_training(runs / f"{engine}-large", runs / "single-large", 1e-4)
 
     def test_accumulation_changes_nothing(self, runs, engine):
         assert_same_training(runs / f"{engine}-accumulated", runs / "single-plain", 1e-4)

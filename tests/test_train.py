@@ -151,7 +151,7 @@ def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
         cli("apply", run, source, "--out", tmp_path / "y.npy")
         mapped, true = torch.tensor(np.load(tmp_path / "y.npy")), torch.tensor(pairs["image"]).float()
         assert paired_scores(mapped, true) == pytest.approx(scores["ours"], abs=1e-5)
-        assert mapped.norm(dim=1).mean() == pytest.approx(true.norm(dim=1).mean(), rel=0.1)
+        assert float(mapped.norm(dim=1).mean()) == pytest.approx(float(true.norm(dim=1).mean()), rel=0.1)
 
     np.save(tmp_path / "x.npy", pairs["text"][:, 1:])
     assert "15 columns" in cli("apply", run, tmp_path / "x.npy", "--out", tmp_path / "z.npy", fails=True)

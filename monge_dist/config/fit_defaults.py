@@ -25,14 +25,13 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
         "data": {"noise": round(min(0.25, 2 / rows**0.5), 3) if rows < 100_000 else 0},
         "map": network,
         "train": {"steps": round(steps), "batch": batch, "schedule": "linear", "ema": 0.99},
-        "optimizer": {"kind": "soap", "betas": [0.7, 0.99]},
+        "optimizer": {"kind": "soap", "betas": [0.5, 0.99]},
         "checkpoint": {"every": 2000},
         "log": {"every": 50},
     }
     if objective != "two_way":
         tables["map"] = network | {"lr": network["lr"] / 3, "updates": 4}
         tables["potential"] = network | {"lr": network["lr"] / 6, "batches": 2}
-        tables["optimizer"]["betas"] = [0.5, 0.99]
         tables["train"] |= {"steps": round(steps / 2), "batch": batch // 2}
     if max_seconds:  # a small set has nothing more to teach after so many steps
         tables["train"] |= {"max_seconds": max_seconds, "steps": max(3 * tables["train"]["steps"], round(rows))}

@@ -18,8 +18,10 @@ def serialize(kind: str, state: dict[str, Any]) -> bytes:
 
     def outline(value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
-            tensors[path[1:]] = value.detach().cpu().contiguous().clone()
-            return {"tensor": path[1:]}
+            # A matrix keeps its layout, since that decides how products with it round.
+            transposed = value.dim() == 2 and not value.is_contiguous()
+            tensors[path[1:]] = (value.T if transposed else value).detach().cpu().contiguous().clone()
+            return {"transposed" if transposed else "tensor": path[1:]}
         if isinstance(value, dict):  # as pairs, since an optimiser's keys are integers
             return {"dict": [[key, outline(item, f"{path}/{key}")] for key, item in value.items()]}
         if isinstance(value, list | tuple):
@@ -32,6 +34,8 @@ def serialize(kind: str, state: dict[str, Any]) -> bytes:
 
 def deserialize(kind: str, content: bytes, origin: str) -> dict[str, Any]:
     def fill(value: Any) -> Any:
+        if isinstance(value, dict) and "transposed" in value:
+            return tensors[value["transposed"]].T
         if isinstance(value, dict):
             return tensors[value["tensor"]] if "tensor" in value else {key: fill(item) for key, item in value["dict"]}
         return [fill(item) for item in value] if isinstance(value, list) else value

@@ -41,7 +41,8 @@ class DeepSpeedLearner(Learner):
         )[0]
 
     def learn(self, compute_loss: Callable[[], Tensor], last_piece: bool) -> None:
-        self.wrapped.backward(self.wrapped(compute_loss), scale_wrt_gas=False)
+        # If the engine's own output is passed as the loss, ZeRO 0 divides it by the number of pieces a second time.
+        self.wrapped.backward(self.wrapped(compute_loss).clone(), scale_wrt_gas=False)
         self.wrapped.step()  # it counts the pieces itself
 
     def optimizer_state(self) -> dict[str, Any]:

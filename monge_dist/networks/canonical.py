@@ -10,7 +10,7 @@ from monge_dist.networks.standard import Units, as_floats
 
 _SCALE_RATIO = 10
 _SMALLEST_LEARNED_SCALE = 1e-6  # fp32 has no digits for the gradients of a smaller one
-_GAIN = 0.3
+_GAIN = 0.05
 
 
 def scale_groups(scales: Tensor) -> list[int]:
@@ -43,7 +43,7 @@ class GradientField(nn.Module):
             scale = scales[start:end].square().mean().sqrt()
             self.divisors[group, :start] = scales[:start]
             self.divisors[group, start:] = scale
-            self.gains[group] = _GAIN * scale**2 * (end - start) ** 0.5
+            self.gains[group] = _GAIN * scale**2 * (end - start)
 
     def forward(self, z: Tensor) -> Tensor:
         first, *others = (

@@ -10,7 +10,8 @@ from monge_dist.run.folder import RunFolder
 if TYPE_CHECKING:
     from monge_dist.run.preflight import Inputs
 
-_SECONDS_TO_FINISH = 1.5  # for the picture and the files
+_SECONDS_TO_FINISH = 0.5
+_SECONDS_TO_REPORT = 2  # for the picture, and for the process to end
 _SHARE_IN_RESERVE = 0.01
 
 
@@ -26,4 +27,7 @@ class RunPlan:
     def deadline(self) -> float | None:
         """When training has to end, so that the whole command ends within `train.max_seconds`."""
         budget = self.recipe.train.max_seconds
-        return budget and self.started + (1 - _SHARE_IN_RESERVE) * budget - _SECONDS_TO_FINISH * self.is_kept
+        return (
+            budget
+            and self.started + (1 - _SHARE_IN_RESERVE) * budget - _SECONDS_TO_FINISH - _SECONDS_TO_REPORT * self.is_kept
+        )

@@ -23,7 +23,7 @@ from monge_dist.training.tally import Tally
 MOST_SKIPPED_IN_A_ROW = 10
 MOST_RECOVERIES = 5
 VERDICTS = 10  # in a run, evenly spaced
-_VERDICTS_TO_FINISH = 6  # the last one, the error estimate and the report take about as long as so many
+_VERDICTS_TO_FINISH = 12  # the last one, the error estimate and the report take about as long as so many
 
 
 class Trainer:

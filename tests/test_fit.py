@@ -1,0 +1,191 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import monge_dist
+from benchmarks.planted import l2_uvp
+from monge_dist import MongeError
+from monge_dist.core.costs import shadow
+from monge_dist.data.examples import example_rows
+from tests.support import PROGRAM, run_process
+
+SHORT = {"train.steps": 30}
+
+
+def normal(rows, width, seed=0):
+    return np.random.default_rng(seed).standard_normal((rows, width))
+
+
+def bend(x):
+    """The gradient of a convex function, so it is the Monge map onto its own image."""
+    return x + 2 * np.tanh(2 * x) * (np.arange(x.shape[1]) % 2 == 0)
+
+
+def error(transport, x, true):
+    return l2_uvp(transport(x).double(), torch.as_tensor(true))
+
+
+def test_finds_a_nonlinear_map_and_estimates_its_error():
+    x = normal(2000, 2, 2)
+    transport = monge_dist.fit(normal(20_000, 2), bend(normal(20_000, 2, 1)), settings={"train.steps": 300})
+    assert error(transport, x, bend(x)) < 0.3
+    assert transport.report["estimated_error_percent"] < 1
+    assert transport.report["transport_cost"] == pytest.approx(((bend(x) - x) ** 2).sum(axis=1).mean() / 2, rel=0.05)
+
+    points = torch.tensor(x[:3], requires_grad=True)
+    jacobians = torch.autograd.functional.jacobian(lambda p: transport(p).sum(dim=0), points)
+    assert jacobians[1, :, 1].tolist() == pytest.approx([1, 1, 1], abs=0.3)
+    with torch.inference_mode():
+        assert torch.equal(transport(torch.tensor(x)), transport(x))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-12, 0), (1e12, 0), (1, 1e9)])
+@pytest.mark.parametrize("cost", ["quadratic", "pnorm"])
+def test_scale_and_offset_change_nothing(scale, offset, cost):
+    x, y = normal(1000, 3), bend(normal(1000, 3, 1))
+    settings = {"train.steps": 4, "optimizer.kind": "adamw"}
+    plain = monge_dist.fit(x, y, cost, settings=settings)(x)
+    moved = monge_dist.fit(x * scale + offset, y * scale + offset, cost, settings=settings)(x * scale + offset)
+    assert l2_uvp((moved - offset) / scale, plain) < 0.01
+
+
+def test_columns_of_unequal_scale_keep_the_optimal_map():
+    """Standardising each column would give another map here."""
+    matrix, scales = np.array([[1, 0.8], [0.8, 1]]), np.array([10, 1])
+    x = normal(20_000, 2) * scales
+    transport = monge_dist.fit(x, normal(20_000, 2, 1) * scales @ matrix, settings=SHORT)
+    assert error(transport, x, x @ matrix) < 0.1
+
+
+def test_a_tiny_column_is_learned_as_well_as_a_large_one():
+    scales, x = np.array([1e-3, 1e2]), normal(2000, 2, 2)
+    source, target = normal(20_000, 2) * scales, bend(normal(20_000, 2, 1)) * scales
+    mapped = monge_dist.fit(source, target, settings={"train.steps": 300})(x * scales)[:, 0].numpy()
+    assert np.sort(mapped / scales[0]) == pytest.approx(np.sort(bend(x)[:, 0]), abs=0.8)
+    assert np.mean(np.abs(mapped / scales[0]) < 1) < 0.2  # the Gaussian map leaves a third there, the truth a sixth
+
+
+@pytest.mark.parametrize("cost", ["quadratic", "pnorm"])
+def test_constant_and_duplicated_columns_and_repeated_rows(cost):
+    def widen(values):
+        return np.tile(np.column_stack([values, values[:, 0], np.full(len(values), 0.1)]), (3, 1))
+
+    x = widen(normal(500, 2))
+    mapped = monge_dist.fit(x, widen(2 * normal(500, 2, 1)), cost, settings=SHORT)(x).numpy()
+    assert mapped[:, 3] == pytest.approx(0.1)
+    assert l2_uvp(torch.tensor(mapped[:, :3]), torch.tensor(2 * x[:, :3])) < 5
+
+
+def test_weights_tilt_a_side():
+    x, y = normal(20_000, 1), normal(20_000, 1, 1)
+    transport = monge_dist.fit(x, y, target_weights=np.exp(y[:, 0]), settings=SHORT)
+    assert error(transport, x, x + 1) < 1
+
+
+def test_a_cost_that_rewards_distance_crosses_to_the_far_side():
+    x, y = example_rows("outer_annulus"), example_rows("inner_annulus")
+    transport = monge_dist.fit(x, y, "inverse_square", settings={"train.steps": 60})
+    assert functional.cosine_similarity(transport(x), torch.tensor(x)).mean() < -0.95
+    assert "do not hold" in transport.report["notes"][-1]
+
+
+def test_caps_keep_their_meridians_and_reach_the_optimal_cost():
+    x, y = example_rows("north_cap"), example_rows("south_cap")
+    transport = monge_dist.fit(x, y, "geodesic", settings={"train.steps": 60})
+    assert functional.cosine_similarity(transport(x)[:, :2], torch.tensor(x[:, :2])).mean() > 0.95
+    optimal = np.arccos(y[:, 2]).mean() - np.arccos(x[:, 2]).mean()
+    assert transport.report["transport_cost"] == pytest.approx(optimal, rel=0.02)
+
+
+def test_a_users_cost_between_widths_on_two_ranks():
+    x, y = normal(5000, 3), 3 * normal(5000, 2, 1)
+    transport = monge_dist.fit(x, y, lambda a, b: shadow(a.flip(1), b), nproc=2, settings=SHORT)
+    assert error(transport, x, 3 * x[:, :0:-1]) < 2
+    assert "differ in dimension" in transport.report["notes"][-1]
+
+
+def test_recovers_from_divergence(tmp_path, capsys):
+    x = normal(5000, 2)
+    transport = monge_dist.fit(x, bend(normal(5000, 2, 1)), out=tmp_path, settings={"map.lr": 3, "train.steps": 300})
+    assert "went back to the last good state" in capsys.readouterr().out
+    assert error(transport, x, bend(x)) < 8  # the Gaussian map's error
+
+
+def test_a_map_that_cannot_exist_is_no_success(tmp_path):
+    two_atoms = np.repeat([[0.0] * 8, [1.0] * 8], 500, axis=0)
+    with pytest.raises(MongeError, match=r"does not carry the source onto the target|diverged"):
+        monge_dist.fit(two_atoms, normal(1000, 8), out=tmp_path, settings=SHORT)
+    assert not (tmp_path / "map.safetensors").exists()
+
+
+def with_value(value):
+    values = normal(100, 3)
+    values[41] = value
+    return values
+
+
+@pytest.mark.parametrize(
+    ("source", "cost", "message"),
+    [
+        (with_value(np.nan), "quadratic", "the source: data row 42, column 1 is empty or NaN"),
+        (with_value(0), "cosine", "the source: data row 42 is a zero vector"),
+        (np.zeros((0, 3)), "quadratic", "the source is empty"),
+        (normal(5, 3), "quadratic", "has 5 rows"),
+        (np.ones((100, 3)), "quadratic", "the same point"),
+        (np.array([["a", "b"]]), "quadratic", "only real numbers"),
+        (normal(100, 4), "quadratic", "needs equal widths.* 4 and 3"),
+        (normal(100, 3), "quadratc", "did you mean quadratic"),
+        (normal(100, 3), "no_such_module:cost", "cannot import"),
+        (normal(100, 3), lambda x, y: (x - y).square().mean(), r"returned shape \(\)"),
+        (normal(100, 3), lambda x, y: (x - y).detach().sum(dim=1), "has no gradient"),
+        (normal(100, 3), lambda x, y: (x - y).sum(dim=1).sqrt(), "not finite"),
+        (normal(100, 4), lambda x, y: (x - y).sum(dim=1), "failed on torch tensors of widths 4 and 3"),
+    ],
+)
+def test_bad_input_is_named(source, cost, message):
+    with pytest.raises(MongeError, match=message):
+        monge_dist.fit(source, normal(100, 3, 1), cost)
+
+
+def test_commands_match_columns_by_name(cli, tmp_path):
+    x, y, run = normal(2000, 2) * [1, 5], normal(2000, 2, 1) * [1, 5] + [100, 0], tmp_path / "run"
+
+    def save(name, values, header):
+        np.savetxt(tmp_path / name, values, delimiter=",", header=header, comments="")
+        return tmp_path / name
+
+    source, target = save("x.csv", np.column_stack([x, np.ones(2000)]), "a,b,w"), save("y.csv", y[:, ::-1], "b,a")
+    command = ["fit", source, target, "--out", run, "--source-weights", "w", "train.steps=20"]
+    assert "estimated_error_percent" in cli(*command)
+    assert "resumed from step 20" in cli(*command)
+    assert "map_gap" in cli("evaluate", run)
+    assert json.loads((run / "report.json").read_text())["diagnosis"]["transport_cost"] == pytest.approx(5000, rel=0.01)
+
+    cli("apply", run, save("new.csv", x[:, ::-1], "B,A"), "--out", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().startswith("a,b\n")
+    assert (
+        l2_uvp(torch.tensor(np.loadtxt(tmp_path / "out.csv", delimiter=",", skiprows=1)), torch.tensor(x + [100, 0]))
+        < 2
+    )
+    assert "needs one column 'b'" in cli(
+        "apply", run, save("bad.csv", x, "a,c"), "--out", tmp_path / "o.csv", fails=True
+    )
+
+    script = f"import sys, monge_dist; monge_dist.load({str(run)!r})([[0, 0]]); print('deepspeed' in sys.modules)"
+    assert run_process(PROGRAM[0], "-c", script) == "False\n"
+
+
+@pytest.mark.parametrize("recipe", ["annulus", "annulus_far", "annulus_gan", "caps", "shadow"])
+def test_examples_draw_their_picture(cli, tmp_path, recipe):
+    cli("train", recipe, "--out", tmp_path, "train.steps=150" if recipe == "annulus_gan" else "train.steps=10")
+    assert (tmp_path / "map.png").stat().st_size > 10_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cost", ["quadratic", "pnorm"])
+def test_fit_on_a_gpu(cost):
+    x = normal(20_000, 2)
+    assert error(monge_dist.fit(x, bend(normal(20_000, 2, 1)), cost, settings={"train.steps": 300}), x, bend(x)) < 1
