@@ -19,7 +19,7 @@ def test_gaps_match_their_closed_forms_on_gaussians(width):
     torch.manual_seed(width)
     b, a, m = (positive_definite(width, 0.3) * scale for scale in (1, 1.25, 0.9))
     shift, inverse = torch.full((width,), 0.1, dtype=torch.float64), torch.linalg.inv(a)
-    x, other = torch.randn(2, 20_000, width, dtype=torch.float64)
+    x, other = torch.randn(2, 100_000 // width + 10_000, width, dtype=torch.float64)
 
     def potential(y):
         return (y.square().sum(dim=1) - ((y - shift) @ inverse * (y - shift)).sum(dim=1)) / 2

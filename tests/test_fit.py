@@ -64,8 +64,7 @@ def test_a_tiny_column_is_learned_as_well_as_a_large_one():
     scales, x = np.array([1e-3, 1e2]), normal(2000, 2, 2)
     source, target = normal(20_000, 2) * scales, bend(normal(20_000, 2, 1)) * scales
     mapped = monge_dist.fit(source, target, settings={"train.steps": 300})(x * scales)[:, 0].numpy()
-    assert np.sort(mapped / scales[0]) == pytest.approx(np.sort(bend(x)[:, 0]), abs=0.8)
-    assert np.mean(np.abs(mapped / scales[0]) < 1) < 0.2  # the Gaussian map leaves a third there, the truth a sixth
+    assert l2_uvp(torch.tensor(mapped[:, None] / scales[0]), torch.tensor(bend(x)[:, :1])) < 1
 
 
 @pytest.mark.parametrize("cost", ["quadratic", "pnorm"])

@@ -27,6 +27,7 @@ class Recipe(Spec):
     """Keys that may differ when a run resumes."""
 
     task: str
+    """`text_to_image` or `arrays`."""
     map: NetworkSpec = NetworkSpec()
     potential: NetworkSpec = NetworkSpec()
     start: StartSpec = StartSpec()

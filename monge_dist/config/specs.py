@@ -40,7 +40,7 @@ class NetworkSpec(Spec):
 
 class StartSpec(Spec):
     kind: Literal["gaussian", "none"] = "gaussian"
-    """Whether the map and the potential start from the closed-form map between Gaussians."""
+    """`gaussian` starts the map and the potential from the closed form between Gaussians; `none` does not."""
     shrink: float | None = Field(None, gt=0, le=1)
     """Each covariance C becomes (1 − shrink) C + shrink · tr(C)/d · I. Unset, it follows the rows per column."""
 
@@ -57,7 +57,7 @@ class TrainSpec(Spec):
     accumulate: int = Field(1, gt=0)
     """Pieces into which each rank cuts its share of an update, to save memory."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rates fall to 0 over the run."""
+    """`cosine` or `linear` decay of the learning rates to 0, or `constant`."""
     warmup: Share = 0.02
     """Share of the run over which the learning rates rise from 0."""
     ema: Share = 0.99
@@ -66,7 +66,7 @@ class TrainSpec(Spec):
 
 class OptimizerSpec(Spec):
     kind: Literal["adamw", "soap"] = "adamw"
-    """SOAP is Adam in Shampoo's eigenbasis. It needs whole matrices, so ZeRO stage 0."""
+    """`adamw`, or `soap`: Adam in Shampoo's eigenbasis. It needs whole matrices, so ZeRO stage 0."""
     betas: tuple[Share, Share] = (0.5, 0.99)
     """Decay of the gradient's first and second moments."""
     weight_decay: float = Field(0, ge=0)
@@ -77,11 +77,11 @@ class OptimizerSpec(Spec):
 
 class EngineSpec(Spec):
     kind: Literal["auto", "single", "ddp", "deepspeed"] = "auto"
-    """`auto` is `single` for one rank and `ddp` for more."""
+    """`single`, `ddp` or `deepspeed`. `auto` is `single` for one rank and `ddp` for more."""
     zero_stage: Literal[0, 1, 2] = 0
     """DeepSpeed's ZeRO stage: 1 splits the optimiser's state among the ranks, 2 also the gradients."""
     precision: Precision = "fp32"
-    """Of the matrix products. `auto` is bf16 where the hardware has it, else fp32. fp16 needs a GPU."""
+    """Of the matrix products: `fp32`, `bf16`, `fp16` on a GPU, or `auto`: bf16 where the hardware has it."""
     timeout: float = Field(600, gt=0)
     """Seconds that a rank waits for the others before it ends the job."""
 
