@@ -43,7 +43,7 @@ def fit(
     with TemporaryDirectory() as scratch:
         sides, values = ((source, source_weights), (target, target_weights)), {"train.seed": seed, **(settings or {})}
         plan = plan_fit(*sides, cost, max_seconds, values, os.fspath(out or scratch), started)
-        if not train(replace(plan, is_kept=out is not None), nproc):
+        if not train(replace(plan, joins_launcher=False, is_kept=out is not None), nproc):
             raise KeyboardInterrupt
         return load(plan.folder.path)
 

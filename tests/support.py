@@ -1,4 +1,5 @@
 import io
+import os
 import subprocess
 import sys
 import tarfile
@@ -11,6 +12,7 @@ from monge_dist.core.serialization import deserialize
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, "-m", "monge_dist"]
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
 def tiny(shards, *overrides):

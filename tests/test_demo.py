@@ -23,7 +23,9 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def demo(wheel):
     environment = os.environ | {"PYTHONPATH": str(wheel), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    origin = run_process(sys.executable, "-c", "import monge_dist as m; print(m.__file__)", cwd=wheel.parent, env=environment)
+    origin = run_process(
+        sys.executable, "-c", "import monge_dist as m; print(m.__file__)", cwd=wheel.parent, env=environment
+    )
     assert origin.startswith(str(wheel))
     output = run_process(sys.executable, "-m", "monge_dist", "demo", cwd=wheel.parent, env=environment, timeout=500)
     return wheel.parent / "runs" / "demo", output
@@ -38,7 +40,9 @@ def test_the_demo_draws_unseen_phrasings_offline(demo):
     assert "DeepSpeed" in output
     assert "2 cpu ranks" in output
     assert str(run / "pictures") in output
-    training, held_out = (concatenate(list(ShardSet("builtin:shards").part(p).blocks()))["caption"] for p in ("text", "test"))
+    training, held_out = (
+        concatenate(list(ShardSet("builtin:shards").part(p).blocks()))["caption"] for p in ("text", "test")
+    )
     assert not set(training) & set(held_out)
     pictures = map(Image.open, sorted((run / "pictures").glob("*.png")))
     assert sum(shows(*pair) for pair in zip(pictures, held_out, strict=True)) >= 0.9 * len(held_out)

@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from benchmarks.planted import l2_uvp
 from monge_dist import MongeError
 from monge_dist.core.costs import shadow
 from monge_dist.data.examples import example_rows
-from tests.support import PROGRAM, run_process
+from monge_dist.data.samples import Samples
+from tests.support import ON_CPU, PROGRAM, run_process
 
 SHORT = {"train.steps": 30}
 
@@ -100,6 +102,8 @@ def test_caps_keep_their_meridians_and_reach_the_optimal_cost():
 
 
 def test_a_users_cost_between_widths_on_two_ranks():
+    if torch.cuda.device_count() == 1:
+        pytest.skip("two ranks need two GPUs, or none")
     x, y = normal(5000, 3), 3 * normal(5000, 2, 1)
     transport = monge_dist.fit(x, y, lambda a, b: shadow(a.flip(1), b), nproc=2, settings=SHORT)
     assert error(transport, x, 3 * x[:, :0:-1]) < 2
@@ -141,7 +145,7 @@ def with_value(value):
         (normal(100, 3), lambda x, y: (x - y).square().mean(), r"returned shape \(\)"),
         (normal(100, 3), lambda x, y: (x - y).detach().sum(dim=1), "has no gradient"),
         (normal(100, 3), lambda x, y: (x - y).sum(dim=1).sqrt(), "not finite"),
-        (normal(100, 4), lambda x, y: (x - y).sum(dim=1), "failed on torch tensors of widths 4 and 3"),
+        (normal(100, 4), lambda x, y: (x - y).sum(dim=1), "failed on .* tensors of widths 4 and 3"),
     ],
 )
 def test_bad_input_is_named(source, cost, message):
@@ -166,7 +170,10 @@ def test_commands_match_columns_by_name(cli, tmp_path):
     cli("apply", run, save("new.csv", x[:, ::-1], "B,A"), "--out", tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text().startswith("a,b\n")
     assert (
-        l2_uvp(torch.tensor(np.loadtxt(tmp_path / "out.csv", delimiter=",", skiprows=1)), torch.tensor(x + [100, 0]))
+        l2_uvp(
+            torch.tensor(np.loadtxt(tmp_path / "out.csv", delimiter=",", skiprows=1)),
+            torch.tensor(x) + torch.tensor([100, 0]),
+        )
         < 2
     )
     assert "needs one column 'b'" in cli(
@@ -188,3 +195,51 @@ def test_examples_draw_their_picture(cli, tmp_path, recipe):
 def test_fit_on_a_gpu(cost):
     x = normal(20_000, 2)
     assert error(monge_dist.fit(x, bend(normal(20_000, 2, 1)), cost, settings={"train.steps": 300}), x, bend(x)) < 1
+
+
+def test_a_changed_function_does_not_resume_the_old_run(tmp_path):
+    x, y = normal(500, 2), normal(500, 2, 1)
+    monge_dist.fit(x, y, lambda a, b: (a - b).square().sum(dim=1), out=tmp_path, settings={"train.steps": 2})
+    with pytest.raises(MongeError, match="the cost differ"):
+        monge_dist.fit(x, y, lambda a, b: (a + b).square().sum(dim=1), out=tmp_path, settings={"train.steps": 2})
+
+
+def test_an_offset_does_not_hide_distinct_rows():
+    values = np.column_stack([normal(5000, 2), np.full(5000, 1e6)]).astype(np.float32)
+    assert Samples.read(np.tile(values, (2, 1)), None, "source").effective_rows == pytest.approx(5000)
+
+
+def test_plain_numbers_inside_a_users_launcher_and_without_gradients(monkeypatch):
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    x = normal(5000, 1)[:, 0]
+    with torch.no_grad():
+        transport = monge_dist.fit(x, 3 + normal(5000, 1, 1)[:, 0], settings=SHORT)
+    assert transport(x[:5]).tolist() == pytest.approx(x[:5] + 3, abs=0.15)
+    with pytest.raises(MongeError, match="width 1"):
+        transport(normal(4, 2))
+
+
+def test_a_ranks_fault_reaches_the_caller_with_a_cost_from_the_working_folder(tmp_path):
+    (tmp_path / "my_costs.py").write_text("def squares(x, y):\n    return (x - y).square().sum(dim=1)\n")
+    np.save(tmp_path / "x.npy", np.repeat([[0.0] * 8, [1.0] * 8], 500, axis=0))
+    np.save(tmp_path / "y.npy", normal(1000, 8))
+    # -P leaves the working folder off the path, as the installed command does.
+    words = [
+        "-P",
+        "-m",
+        "monge_dist",
+        "fit",
+        "x.npy",
+        "y.npy",
+        "--out",
+        "run",
+        "--cost",
+        "my_costs:squares",
+        "--nproc",
+        "2",
+        "train.steps=2",
+    ]
+    result = subprocess.run([PROGRAM[0], *words], cwd=tmp_path, capture_output=True, text=True, env=ON_CPU)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: the map does not carry the source onto the target")

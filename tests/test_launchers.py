@@ -1,6 +1,5 @@
 """Ranks that other launchers start must form one job, with the engine that the recipe names."""
 
-import os
 import signal
 import socket
 import subprocess
@@ -9,9 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import PROGRAM, last_checkpoint, relative_error, run_process, tiny
-
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+from tests.support import ON_CPU, PROGRAM, last_checkpoint, relative_error, run_process, tiny
 
 
 def test_torchrun_on_the_cpu_gives_real_deepspeed_on_two_ranks(shards, tmp_path):
@@ -27,7 +24,9 @@ def test_torchrun_on_the_cpu_gives_real_deepspeed_on_two_ranks(shards, tmp_path)
     assert "DeepSpeed ZeRO 1, fp32, 2 cpu ranks" in output
 
     # With no launcher at all, DeepSpeed would ask for MPI.
-    assert "DeepSpeed ZeRO 1, fp32, 1 cpu rank" in run_process(*PROGRAM, *train, *engine, "--out", tmp_path / "one", env=ON_CPU)
+    assert "DeepSpeed ZeRO 1, fp32, 1 cpu rank" in run_process(
+        *PROGRAM, *train, *engine, "--out", tmp_path / "one", env=ON_CPU
+    )
     assert relative_error(last_checkpoint(tmp_path / "two"), last_checkpoint(tmp_path / "one"), "exp_avg") < 1e-4
 
 

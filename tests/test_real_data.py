@@ -11,8 +11,12 @@ from tests.support import write_tar
 
 
 def test_metrics_give_the_known_figures_of_the_identity(real_data):
-    texts, images = (torch.from_numpy(np.load(real_data / f"clip-products/test_{side}.npy")) for side in ("text", "image"))
-    assert paired_scores(texts, images) == pytest.approx({"cosine": 0.318, "recall_at_1": 0.184, "energy": 0.753}, abs=1e-3)
+    texts, images = (
+        torch.from_numpy(np.load(real_data / f"clip-products/test_{side}.npy")) for side in ("text", "image")
+    )
+    assert paired_scores(texts, images) == pytest.approx(
+        {"cosine": 0.318, "recall_at_1": 0.184, "energy": 0.753}, abs=1e-3
+    )
 
 
 def test_the_benchmarks_map_is_its_authors(real_data):
@@ -22,7 +26,11 @@ def test_the_benchmarks_map_is_its_authors(real_data):
 
 def test_the_pooled_recipe_beats_the_gaussian_map_on_products(real_data, cli, tmp_path):
     def files(part):
-        return [word for side in ("text", "image") for word in (f"--{side}-emb", real_data / f"clip-products/{part}_{side}.npy")]
+        return [
+            word
+            for side in ("text", "image")
+            for word in (f"--{side}-emb", real_data / f"clip-products/{part}_{side}.npy")
+        ]
 
     cli("shards", "build", *files("train"), "--unpaired", "--out", tmp_path / "shards")
     overrides = [f"data.shards={tmp_path / 'shards'}", "engine.kind=single", "train.steps=150"]

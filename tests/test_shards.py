@@ -15,7 +15,9 @@ from monge_dist import MongeError
 from monge_dist.core.ragged import concatenate
 from monge_dist.data.photo_tars import decode_photo
 from monge_dist.data.shard_reader import ShardSet
+from monge_dist.data.shard_writer import ShardSetWriter
 from monge_dist.data.split import IMAGE, TEST, TEXT, split_rows
+from monge_dist.data.storage import Location
 from monge_dist.networks.clip import ClipEncoder, identify_clip
 from tests.support import encoded, write_tar
 
@@ -215,3 +217,18 @@ def test_a_pipe_url_runs_nothing(cli, tmp_path):
     cli("shards", "build", f"pipe:touch {tmp_path}/ran", "--out", tmp_path / "out", fails=True)
     cli("shards", "inspect", f"pipe:touch {tmp_path}/ran", fails=True)
     assert not (tmp_path / "ran").exists()
+
+
+def test_of_two_builds_in_one_folder_the_first_to_finish_stays(tmp_path):
+    def build(value):
+        writer = ShardSetWriter(Location.of(tmp_path), None)
+        writer.add("image", {"image": np.full((300, 2), value, np.float16)})
+        return writer
+
+    with pytest.raises(MongeError, match="another build"), build(1), build(2):
+        pass
+    assert (read(tmp_path, "image")["image"] == 2).all()
+
+
+def test_an_unbalanced_pattern_is_named(cli, tmp_path):
+    assert "unbalanced" in cli("shards", "build", "{0..9.tar", "--out", tmp_path, fails=True)

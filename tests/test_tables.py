@@ -53,6 +53,10 @@ def test_csv_as_people_save_it(tmp_path, text, names):
         ("a,b\n1,2\n3,\n", "row 2, column 'b' is empty or NaN"),
         ("a,b\n1,2\ninf,4\n", "row 2, column 'a' is infinite"),
         ("a,b\n1,2\n1,2\n1,2,3\n", "Expected 2 columns, got 3"),
+        (",a,b\n0,1.5,2\n1,,\n2,3.5,4\n", "row 2, column 'a' is empty or NaN"),
+        ('a\n1.5\n""\n2.5\n', "column 'a' holds"),
+        ("0,1,2\n5,6,7\n8,9,9\n", "a header or data"),
+        ("1,05\n2,25\n", "decimal commas"),
         ("a\n1,5\n2,25\n", "decimal commas"),
         ("a\tb\n1,500\t2\n", "decimals or thousands"),
     ],
@@ -107,3 +111,17 @@ def test_a_column_name_stays_text_in_a_spreadsheet(tmp_path):
     table = Table("values", 2, ["=1+1", "b,c"], lambda: iter([VALUES]), 3)
     table_writer(Location.of(tmp_path / "t.csv"))(table, np.dtype("f4"))
     assert (tmp_path / "t.csv").read_text().splitlines()[0] == '\'=1+1,"b,c"'
+
+
+@pytest.mark.parametrize("header", ["2019,2020", "x,2020"])
+def test_a_header_of_years_is_no_data_row(tmp_path, header):
+    (tmp_path / "t.csv").write_text(header + "\n" + "0.5,1.5\n" * 10)
+    values, names = read(tmp_path / "t.csv")
+    assert (len(values), names) == (10, header.split(","))
+
+
+def test_wanted_columns_are_picked_past_a_text_column(tmp_path):
+    (tmp_path / "t.csv").write_text("id,B,a\nu1,2,1\n")
+    parquet.write_table(pa.table({"id": ["u1"], "B": [2], "a": [1]}), tmp_path / "t.parquet")
+    for name in ("t.csv", "t.parquet"):
+        assert open_table(tmp_path / name, ["a", "b"]).whole().tolist() == [[1, 2]]

@@ -14,7 +14,7 @@ import monge_dist
 from monge_dist.config.loading import load_recipe, to_toml
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 from monge_dist.run.folder import RunFolder
-from tests.support import PROGRAM, ROOT, last_checkpoint, relative_error, run_process, tiny
+from tests.support import ON_CPU, PROGRAM, ROOT, last_checkpoint, relative_error, run_process, tiny
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_run_is_not_overwritten(train, tmp_path, shards):
     before = {file: file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()}
     assert "train.seed (0 → 1), " in train("train.seed=1", "optimizer.clip=1", fails=True)
     assert "already at step 4" in train("train.steps=2", fails=True)
-    assert "data differ" in train("data.shards=builtin:shards", fails=True)
+    assert "data or the cost differ" in train("data.shards=builtin:shards", fails=True)
     assert "holds other files" in train(out=".", fails=True)
     assert {file: file.read_bytes() for file in before} == before
     assert "resumed" in train(f"data.shards={shutil.copytree(shards, tmp_path / 'moved')}")
@@ -160,7 +160,7 @@ def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
 
 def test_ctrl_c_saves_on_all_ranks_and_the_same_command_resumes(shards, tmp_path):
     command = [*PROGRAM, "train", "products", "--out", tmp_path, "--nproc", "2", *tiny(shards, "train.steps=1000000")]
-    job = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    job = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=ON_CPU)
     try:
         assert "DDP, fp32, 2" in job.stdout.readline()
         job.send_signal(signal.SIGINT)
@@ -168,7 +168,7 @@ def test_ctrl_c_saves_on_all_ranks_and_the_same_command_resumes(shards, tmp_path
     finally:
         job.kill()
     step = last_checkpoint(tmp_path)["step"]
-    assert f"resumed from step {step}" in run_process(*command, f"train.steps={step + 1}")
+    assert f"resumed from step {step}" in run_process(*command, f"train.steps={step + 1}", env=ON_CPU)
 
 
 @pytest.mark.gpu

@@ -23,9 +23,9 @@ def suggestion(word: str, choices: list[str]) -> str:
 
 
 @contextmanager
-def errors_as_messages(prefix: str = "error") -> Iterator[None]:
+def errors_as_messages() -> Iterator[None]:
     """End the process with one line, and no traceback, on a fault that the user can mend."""
     try:
         yield
     except (MongeError, OSError) as error:
-        sys.exit(f"{prefix}: {redact(str(error))}")
+        sys.exit(f"error: {redact(str(error))}")

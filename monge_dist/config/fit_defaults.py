@@ -30,7 +30,7 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
         "log": {"every": 50},
     }
     if objective != "two_way":
-        tables["map"] = network | {"lr": network["lr"] / 3, "updates": 4}
+        tables["map"] = network | {"lr": network["lr"] / 3, "updates": 2}
         tables["potential"] = network | {"lr": network["lr"] / 6, "batches": 2}
         tables["train"] |= {"steps": round(steps / 2), "batch": batch // 2}
     if max_seconds:  # a small set has nothing more to teach after so many steps

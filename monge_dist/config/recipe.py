@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from monge_dist.config.specs import (
     ArrayDataSpec,
@@ -73,6 +73,8 @@ class ArraysRecipe(Recipe):
     task: Literal["arrays"]
     objective: Literal["saddle", "two_way", "wasserstein_gan"] = "saddle"
     """`two_way` learns the map and its inverse as gradients, from the `map` table alone. The GAN ignores the cost."""
+    reply_penalty: float = Field(1, ge=0)
+    """For `saddle`: weight of a term in the potential's loss that makes up for the map's lag. 0 is the plain scheme."""
     data: ArrayDataSpec
     cost: CostSpec = CostSpec()
 

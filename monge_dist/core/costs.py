@@ -55,6 +55,10 @@ class NamedCost:
     caveat: str | None = None  # why the error bound is not proved for it
     is_builtin: bool = True
 
+    def view(self, points: Tensor) -> Tensor:
+        """The points with what the cost ignores taken out."""
+        return functional.normalize(points, dim=-1, eps=1e-30) if self.on_sphere else points
+
     @staticmethod
     def of_function(function: Cost, name: str) -> "NamedCost":
         caveat = "it is not known that ∇²xy c is invertible and that ∇²yy c does not depend on x"
@@ -63,13 +67,11 @@ class NamedCost:
 
 def resolve_cost(spec: CostSpec) -> NamedCost:
     if ":" in spec.name:
-        sys.path.append(os.getcwd())  # an installed command does not look there by itself
+        sys.path.append(os.getcwd())  # an installed command does not look there by itself; the ranks inherit it
         try:
             return NamedCost.of_function(resolve_name(spec.name), spec.name)
         except (ImportError, AttributeError, ValueError) as error:
             raise MongeError(f"cannot import the cost {spec.name}: {error}") from error
-        finally:
-            sys.path.pop()
     curved = "∇²yy c depends on x"
     costs = [
         NamedCost("quadratic", quadratic),
@@ -87,8 +89,9 @@ def resolve_cost(spec: CostSpec) -> NamedCost:
     return by_name[spec.name.lower()]
 
 
-def check_cost(cost: NamedCost, x: Tensor, y: Tensor) -> None:
-    """Try the cost on real rows, equally many of each side."""
+@torch.enable_grad()
+def try_cost(cost: NamedCost, x: Tensor, y: Tensor) -> list[float]:
+    """Check the cost on real rows, equally many of each side, and return its values."""
     y = y.clone().requires_grad_()
     what, widths = f"the cost {cost.name}", f"widths {x.shape[1]} and {y.shape[1]}"
     if cost.is_builtin and x.shape[1] != y.shape[1]:
@@ -96,7 +99,7 @@ def check_cost(cost: NamedCost, x: Tensor, y: Tensor) -> None:
     try:
         values = cost.function(x, y)
     except Exception as error:
-        raise MongeError(f"{what} failed on torch tensors of {widths}: {error!r}") from error
+        raise MongeError(f"{what} failed on {x.device.type} tensors of {widths}: {error!r}") from error
     if not isinstance(values, Tensor) or values.shape != (len(x),):
         found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
         raise MongeError(f"{what} returned {found} for {len(x)} rows; it must return a tensor of shape ({len(x)},)")
@@ -108,6 +111,7 @@ def check_cost(cost: NamedCost, x: Tensor, y: Tensor) -> None:
         raise MongeError(
             f"{what} or its gradient is not finite at x = {x[row, :6].tolist()}, y = {y[row, :6].tolist()}"
         )
+    return values.tolist()
 
 
 def shadow(x: Tensor, y: Tensor) -> Tensor:

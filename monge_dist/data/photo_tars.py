@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from braceexpand import braceexpand
+from braceexpand import UnbalancedBracesError, braceexpand
 from PIL import Image, ImageOps
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
@@ -28,7 +28,11 @@ class Sample:
 def find_tars(inputs: Sequence[str]) -> list[Location]:
     """Each input is a tar, a folder of tars, a glob or a brace pattern."""
     tars = []
-    for url in (url for pattern in inputs for url in braceexpand(pattern, escape=False)):
+    try:
+        urls = [url for pattern in inputs for url in braceexpand(pattern, escape=False)]
+    except UnbalancedBracesError as error:
+        raise MongeError(f"a pattern in INPUT has unbalanced braces: {error}") from error
+    for url in urls:
         location = Location.of(url)
         if location.fs.isdir(location.path):
             found = [location / name for name in sorted(location.sizes()) if name.lower().endswith(TAR_EXTENSIONS)]

@@ -96,7 +96,9 @@ class Samples:
     @property
     def effective_rows(self) -> float:
         """The number of distinct, equally weighted rows that would say as much."""
-        keys = self.values @ np.random.default_rng(0).standard_normal(self.width).astype(self.values.dtype)
+        words = np.ascontiguousarray(self.values).view(np.uint32)  # hashed by their bits, which no offset can blur
+        factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
+        keys = np.einsum("ij,j->i", words, factors)
         mass = np.bincount(np.unique(keys, return_inverse=True)[1], self.weights)
         return float(1 / np.square(mass / mass.sum()).sum())
 

@@ -89,6 +89,12 @@ class PartReader:
     def sample(self, rows: int) -> Rows:
         return take(concatenate(list(self.spread_blocks(rows))), slice(rows))
 
+    def scattered_sample(self, rows: int, blocks: int = 32) -> Rows:
+        """In random order and from many blocks. Two readers of one part give the same rows."""
+        random = np.random.default_rng(0)
+        chosen = list(self.spread_blocks(max(rows, blocks * int(self.block_sizes.max()))))
+        return take(concatenate(chosen), random.permutation(sum(map(row_count, chosen)))[:rows])
+
     def verify_shard(self, number: int, shard: Shard) -> None:
         location = self.folder / shard.name
         with location.open() as file:

@@ -86,6 +86,7 @@ class ShardSetWriter:
         self, folder: Location, clip: ClipId | None, block_rows: int = BLOCK_ROWS, shard_bytes: int = SHARD_BYTES
     ) -> None:
         self.folder, self.shard_bytes = folder, shard_bytes
+        self.replaced_manifest = self._stored_manifest()
         self.tag = np.random.default_rng().bytes(4).hex()
         parts = {name: Part() for name in PART_NAMES}
         self.manifest = Manifest(clip=clip, block_rows=block_rows, widths={}, norms={}, parts=parts)
@@ -99,12 +100,25 @@ class ShardSetWriter:
 
     def __exit__(self, *exception: Any) -> None:
         if exception[0] is not None:
-            for shard in self.open_shards.values():
-                shard.tar.tarstream.fileobj.closed = True  # or the tar stream flushes into a closed file
-                shard.stack.__exit__(*exception)
-            for name in self._shard_names():
-                (self.folder / name).remove()
-            return
+            self._abandon(exception)
+        elif self._stored_manifest() != self.replaced_manifest:
+            error = MongeError(f"another build finished in {self.folder} meanwhile; its shards are left as they are")
+            self._abandon((MongeError, error, None))
+            raise error
+        else:
+            self._commit()
+
+    def _stored_manifest(self) -> bytes | None:
+        return (self.folder / MANIFEST_NAME).read() if MANIFEST_NAME in self.folder.sizes() else None
+
+    def _abandon(self, exception: tuple) -> None:
+        for shard in self.open_shards.values():
+            shard.tar.tarstream.fileobj.closed = True  # or the tar stream flushes into a closed file
+            shard.stack.__exit__(*exception)
+        for name in self._shard_names():
+            (self.folder / name).remove()
+
+    def _commit(self) -> None:
         for part, rechunker in self.rechunkers.items():
             for block in rechunker.remainder():
                 self._write_block(part, block)

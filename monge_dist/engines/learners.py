@@ -79,7 +79,8 @@ class Learner:
 class DdpLearner(Learner):
     def __init__(self, network: nn.Module, recipe: Recipe, dtype: torch.dtype, world: World) -> None:
         super().__init__(network, recipe, dtype, world)
-        self.wrapped = DistributedDataParallel(self.wrapped, broadcast_buffers=False)
+        # The parameters alone, or DDP would send the constant buffers again before every update.
+        self.wrapped = DistributedDataParallel(WholeLoss(nn.ParameterList(self.parameters)))
 
     def _without_communication(self) -> AbstractContextManager:
         return self.wrapped.no_sync()

@@ -54,9 +54,9 @@ class World:
 
 
 @contextmanager
-def join_world(spec: EngineSpec) -> Iterator[World]:
+def join_world(spec: EngineSpec, joins_launcher: bool = True) -> Iterator[World]:
     """Join the ranks that the launcher's environment describes, or stand alone."""
-    if launched_ranks() is not None:
+    if joins_launcher and launched_ranks() is not None:
         with _process_group(os.environ.get(RENDEZVOUS_VARIABLE, "env://"), spec.timeout) as world:
             yield world
     elif spec.kind in ("ddp", "deepspeed"):  # they need a process group even when it has one member
@@ -77,6 +77,8 @@ def join_world(spec: EngineSpec) -> Iterator[World]:
 def _process_group(rendezvous: str, timeout: float) -> Iterator[World]:
     from accelerate import PartialState
 
+    if distributed.is_initialized():
+        raise MongeError("this process is in a process group already; use engine.kind=single, or nproc above 1")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     on_gpu = torch.cuda.is_available()
     if on_gpu and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
@@ -91,5 +93,11 @@ def _process_group(rendezvous: str, timeout: float) -> Iterator[World]:
         yield World(state.device if on_gpu else torch.device("cpu"), rank, size)
         state.wait_for_everyone()
         distributed.destroy_process_group()
+    except RuntimeError as error:
+        if isinstance(error, distributed.DistError) or "gloo" in str(error):
+            raise MongeError(f"rank {rank} lost contact with the others: {str(error).splitlines()[0]}") from error
+        raise
     finally:
+        if distributed.is_initialized() and size == 1:
+            distributed.destroy_process_group()
         PartialState._reset_state()

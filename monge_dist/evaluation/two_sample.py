@@ -1,10 +1,12 @@
 """Whether the mapped source and the target look like one distribution."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+BROKEN_MISMATCH = 0.1
 _MOST_ROWS = 2000
 
 
@@ -29,3 +31,19 @@ def two_sample_test(mapped: Tensor, target: Tensor, permutations: int = 199) -> 
     energies = (total - contrast) / (2 * rows**2) - (total + contrast) / (2 * rows * (rows - 1))
     within = distances[rows:, rows:].sum() / (rows * (rows - 1))
     return TwoSample(float(energies[0] / within), float((energies >= energies[0]).float().mean()))
+
+
+class MismatchWatch:
+    """Tells a broken map from a rough one, on a few fixed rows. Training rows will do: breakage shows on any."""
+
+    ROWS = 600
+
+    def __init__(self, mismatch: Callable[[nn.Module], float], rows: int, first_map: nn.Module) -> None:
+        self.mismatch, self.tolerance = mismatch, BROKEN_MISMATCH + 10 / rows
+        self.first = mismatch(first_map)
+
+    def fault(self, transport: nn.Module) -> str | None:
+        """Set if the map is much worse than it started."""
+        if (found := self.mismatch(transport)) < self.tolerance + 1.5 * self.first:
+            return None
+        return f"the map has left the target (mismatch {found:.2g})"

@@ -5,7 +5,7 @@ from torch import nn
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.specs import NetworkSpec
-from monge_dist.networks.canonical import CanonicalMap, GradientField
+from monge_dist.networks.canonical import CanonicalMap, GradientField, ScaleGroup
 from monge_dist.networks.layers import SkipNetwork, gated_network, mlp
 from monge_dist.networks.standard import StandardMap
 from monge_dist.networks.transformer import TokenTransformer
@@ -13,7 +13,7 @@ from monge_dist.networks.transformer import TokenTransformer
 
 class Canonical(BaseModel, frozen=True):
     rank: int
-    group_ends: list[int]
+    groups: list[ScaleGroup]
 
 
 class MapDescription(BaseModel, frozen=True):
@@ -56,5 +56,5 @@ def build_canonical_map(description: MapDescription) -> CanonicalMap:
     def scalar_network(inputs: int, is_largest_scale: bool) -> nn.Module:
         return vector_network(spec if is_largest_scale else narrow, inputs, 1)
 
-    onward, back = (GradientField(scalar_network, canonical.group_ends) for _ in range(2))
+    onward, back = (GradientField(scalar_network, canonical.groups) for _ in range(2))
     return CanonicalMap(onward, back, description.source_width, canonical.rank, description.on_sphere)

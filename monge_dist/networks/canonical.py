@@ -1,6 +1,8 @@
 """For the quadratic cost: the map and its inverse as gradients of scalar networks, in canonical coordinates."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,42 +15,50 @@ _SMALLEST_LEARNED_SCALE = 1e-6  # fp32 has no digits for the gradients of a smal
 _GAIN = 0.05
 
 
-def scale_groups(scales: Tensor) -> list[int]:
-    """The ends of the runs of descending `scales` that lie within a factor of ten."""
-    ends = [0]
-    while ends[-1] < len(scales) and scales[ends[-1]] > _SMALLEST_LEARNED_SCALE:
-        ends.append(int((scales > scales[ends[-1]] / _SCALE_RATIO).sum()))
-    return ends[1:]
+class ScaleGroup(NamedTuple):
+    """One network is in charge of the coordinates up to `end`, and sees those up to `sight`."""
+
+    end: int
+    sight: int
+
+
+def scale_groups(scales: Tensor) -> list[ScaleGroup]:
+    """Runs of the descending `scales` that lie within a factor of ten. Each also sees the next factor of ten."""
+    groups, start = [], 0
+    while start < len(scales) and scales[start] > _SMALLEST_LEARNED_SCALE:
+        groups.append(ScaleGroup(*(int((scales > scales[start] / _SCALE_RATIO**n).sum()) for n in (1, 2))))
+        start = groups[-1].end
+    return groups
 
 
 class GradientField(nn.Module):
     """A scalar function φ, and the map z ↦ z + ∇φ(z).
 
-    φ has one network for each group of scales, which sees its own and all larger ones. A single network would bury
-    the small coordinates under its error in the large ones.
+    φ has one network for each group of scales. A single network would bury the small coordinates under its error in
+    the large ones.
     """
 
     divisors: Tensor
     gains: Tensor
 
-    def __init__(self, build: Callable[[int, bool], nn.Module], group_ends: Sequence[int]) -> None:
+    def __init__(self, build: Callable[[int, bool], nn.Module], groups: Sequence[ScaleGroup]) -> None:
         super().__init__()
-        self.group_ends = group_ends
-        self.networks = nn.ModuleList(build(end, number == 0) for number, end in enumerate(group_ends))
-        self.register_buffer("divisors", torch.ones(len(group_ends), group_ends[-1]))
-        self.register_buffer("gains", torch.ones(len(group_ends)))
+        self.groups = groups
+        self.networks = nn.ModuleList(build(group.sight, number == 0) for number, group in enumerate(groups))
+        self.register_buffer("divisors", torch.ones(len(groups), groups[-1].sight))
+        self.register_buffer("gains", torch.ones(len(groups)))
 
     def match(self, scales: Tensor) -> None:
-        for group, (start, end) in enumerate(zip([0, *self.group_ends], self.group_ends, strict=False)):
+        for number, (start, end) in enumerate(pairwise([0, *(group.end for group in self.groups)])):
             scale = scales[start:end].square().mean().sqrt()
-            self.divisors[group, :start] = scales[:start]
-            self.divisors[group, start:] = scale
-            self.gains[group] = _GAIN * scale**2 * (end - start)
+            self.divisors[number, :start] = scales[:start]
+            self.divisors[number, start:] = scale
+            self.gains[number] = _GAIN * scale**2 * (end - start)
 
     def forward(self, z: Tensor) -> Tensor:
         first, *others = (
-            self.gains[group] * network(z[..., :end] / self.divisors[group, :end]).squeeze(-1).to(z)
-            for group, (network, end) in enumerate(zip(self.networks, self.group_ends, strict=True))
+            self.gains[number] * network(z[..., :sight] / self.divisors[number, :sight]).squeeze(-1).to(z)
+            for number, (network, (_, sight)) in enumerate(zip(self.networks, self.groups, strict=True))
         )
         return sum(others, first)
 
@@ -87,6 +97,8 @@ class CanonicalMap(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         x = as_floats(points)
+        if x.dim() == 1 and len(self.encode_source) == 1:  # many numbers, as `fit` takes them
+            return self(x[:, None]).squeeze(1)
         z = self.encode(x, is_source=True)
         w = z + self.onward.value_and_step(z)[1]
         return self.target.restore(w.to(x) @ self.decode_target.to(x))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from monge_dist.config.errors import MongeError
 from monge_dist.core.gaussian import Gaussian, monge_matrix
 from monge_dist.core.linear_start import LinearStart
 from monge_dist.core.points import Points, vectors, with_vectors
@@ -40,6 +41,10 @@ class Units(nn.Module):
         self.norm.fill_(norm)
 
     def standardise(self, values: Tensor) -> Tensor:
+        if values.shape[-1:] != self.mean.shape:
+            raise MongeError(
+                f"the map takes points of width {len(self.mean)}, not an input of shape {tuple(values.shape)}"
+            )
         values = functional.normalize(values, dim=-1, eps=1e-30) if self.on_sphere else values
         return (values - self.mean.to(values)) / self.spread.where(self.spread > 0, torch.inf).to(values)
 
@@ -60,6 +65,8 @@ class StandardMap(nn.Module):
 
     def forward(self, points: Points) -> Tensor:
         x = as_floats(vectors(points))
+        if x.dim() == 1 and len(self.linear) == 1:  # many numbers, as `fit` takes them
+            return self(x[:, None]).squeeze(1)
         z = self.source.standardise(x).to(self.linear)
         learned = self.network(with_vectors(points, z))
         with torch.autocast(z.device.type, enabled=False):

@@ -14,7 +14,7 @@ def wasserstein_gan_phases(
 ) -> tuple[Phase, Phase]:
     unit = float(critic.gain)
 
-    def steepness_penalty(mapped: Tensor, y: Tensor) -> Tensor:
+    def steepness_penalty(_: Tensor, mapped: Tensor, y: Tensor) -> Tensor:
         """Keeps the critic 1-Lipschitz in standard units, between the two distributions."""
         between = ((mapped + y) / 2).requires_grad_()
         (slopes,) = torch.autograd.grad(critic(between).sum() / unit, between, create_graph=True)

@@ -56,13 +56,11 @@ def _open_input(url: str, description: MapDescription) -> tuple[Iterator[Rows], 
         return ({field: rows[field] for field in fields} for rows in encoded), count, None
     if (location / MANIFEST_NAME).exists():
         return _open_shards(ShardSet(location), description)
-    table = open_table(url)
+    table = open_table(url, description.source_names)
     if description.token_width:
         raise MongeError(
             f"this map reads token encodings, not the pooled rows of {url}; give it shards or captions.txt"
         )
-    if table.names and description.source_names:
-        table = table.select(description.source_names)
     table.require_width(description.source_width)
     chunks = check_embeddings(table) if description.on_sphere else table.chunks()
     names = description.target_names or (table.names if table.width == description.target_width else None)

@@ -39,15 +39,17 @@ def build_from_photos(inputs: Sequence[str], options: BuildOptions) -> None:
     from monge_dist.data.build_photos import plan_photos, write_photos
     from monge_dist.data.photo_tars import find_tars
 
-    folder, tars, clip = options.destination(), find_tars(inputs), options.clip_id()
+    options.destination()  # refused now, and checked again when the writing starts
+    tars, clip = find_tars(inputs), options.clip_id()
     plan = plan_photos(tars, options.held_out, options.seed)
     encoder = _load_encoder(clip)
-    with ShardSetWriter(folder, clip) as writer:
+    with ShardSetWriter(options.destination(), clip) as writer:
         write_photos(plan, encoder, writer)
 
 
 def build_from_arrays(text: str, is_captions: bool, image: str, unpaired: bool, options: BuildOptions) -> None:
-    folder, image_table = options.destination(), open_table(image)
+    options.destination()
+    image_table = open_table(image)
     images = Side.of_embeddings(image_table, "image")
     if is_captions:
         texts = Side.of_captions(Location.of(text))
@@ -63,7 +65,7 @@ def build_from_arrays(text: str, is_captions: bool, image: str, unpaired: bool, 
 
         _require_width(image_table.width, images.origin, embedding_width(clip), f"the CLIP model {clip} (see --clip)")
     encoder = _load_encoder(clip) if clip and is_captions else None
-    with ShardSetWriter(folder, clip) as writer:
+    with ShardSetWriter(options.destination(), clip) as writer:
         write_arrays(texts, images, parts, encoder, writer)
 
 

@@ -53,7 +53,9 @@ class RunFolder:
                 )
             return  # nothing was learned, so nothing can be lost
         old, new = public_values(saved), public_values(recipe)
-        changed = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(recipe.SAFE_CHANGES)]
+        # A run that is planned by the clock has used up its schedule, however many steps it is allowed.
+        safe = tuple(key for key in recipe.SAFE_CHANGES if key != "train.steps" or not recipe.train.max_seconds)
+        changed = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(safe)]
         if changed:
             listing = ", ".join(f"{key} ({old.get(key)} → {new.get(key)})" for key in changed)
             raise MongeError(
@@ -67,7 +69,7 @@ class RunFolder:
 
     def check_same_data(self, fingerprint: str) -> None:
         if json.loads(self.data_file.read_text())["fingerprint"] != fingerprint:
-            raise MongeError(f"the data differ from those that the run in {self.path} was trained on")
+            raise MongeError(f"the data or the cost differ from those that the run in {self.path} was trained on")
 
     @contextmanager
     def claim(self, recipe: Recipe, fingerprint: str) -> Iterator[None]:

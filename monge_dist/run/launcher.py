@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import cloudpickle
@@ -28,21 +30,22 @@ def launch(plan: RunPlan, ranks: int) -> bool:
             child.send_signal(signal.SIGKILL if signals.count(signal.SIGINT) > 1 else signal.SIGTERM)
 
     with TemporaryDirectory() as meeting_place, on_stop_signal(pass_on):
+        fault_file = Path(meeting_place, "fault")
         try:
             # The children inherit this mask, which holds a signal back until they can act on it.
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            children += [_start(loopback_environment(r, ranks, meeting_place)) for r in range(ranks)]
+            children += [_start(loopback_environment(r, ranks, meeting_place), fault_file) for r in range(ranks)]
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            _send(plan, children)
-            return _wait(children)
+            _send(replace(plan, joins_launcher=True), children)
+            return _wait(children, fault_file)
         finally:
             for child in children:
                 with suppress(BrokenPipeError), child:
                     child.kill()
 
 
-def _start(environment: dict[str, str]) -> subprocess.Popen:
-    command = [sys.executable, "-m", "monge_dist.run.rank"]
+def _start(environment: dict[str, str], fault_file: Path) -> subprocess.Popen:
+    command = [sys.executable, "-m", "monge_dist.run.rank", str(fault_file)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment)
 
 
@@ -56,14 +59,14 @@ def _send(plan: RunPlan, children: list[subprocess.Popen]) -> None:
             child.stdin.flush()
 
 
-def _wait(children: list[subprocess.Popen]) -> bool:
+def _wait(children: list[subprocess.Popen], fault_file: Path) -> bool:
     while True:
         codes = [child.poll() for child in children]
-        failed = [(code, rank) for rank, code in enumerate(codes) if code not in (None, 0, STOPPED_EXIT_CODE)]
-        if failed:
-            code, rank = min(failed, key=lambda failure: failure[0] or 0)  # a killed rank takes the others with it
-            how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else "failed"
-            raise MongeError(f"rank {rank} {how}; the same command resumes from the last checkpoint")
+        if failed := [(code, rank) for rank, code in enumerate(codes) if code and code != STOPPED_EXIT_CODE]:
+            code, rank = min(failed)  # a killed rank is the cause of the others' failures
+            if code < 0:
+                raise MongeError(f"rank {rank} was killed by {signal.Signals(-code).name}; the same command resumes")
+            raise MongeError(fault_file.read_text() if fault_file.exists() else f"rank {rank} failed")
         if None not in codes:
             return codes[0] == 0
         time.sleep(0.05)

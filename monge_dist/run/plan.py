@@ -21,6 +21,7 @@ class RunPlan:
     folder: RunFolder
     inputs: "Inputs"
     started: float = field(default_factory=time.time)
+    joins_launcher: bool = True  # False inside a user's program, whose own launcher is none of our business
     is_kept: bool = True  # False for a temporary folder, which gets no curves and no report
 
     @property

@@ -4,8 +4,9 @@ import os
 import pickle
 import sys
 import threading
+from contextlib import suppress
 
-from monge_dist.config.errors import errors_as_messages
+from monge_dist.config.errors import MongeError
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 from monge_dist.run.train import train_here
 
@@ -19,8 +20,13 @@ def _end_with_launcher() -> None:
 def main() -> None:
     sys.path[:], plan = pickle.load(sys.stdin.buffer)  # the path first, so that a user's cost can be found
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    with errors_as_messages(f"error on rank {os.environ['RANK']}"):
+    try:
         finished = train_here(pickle.loads(plan))
+    except (MongeError, OSError) as error:
+        # The launcher reports the first fault. Later ones are the other ranks losing contact.
+        with suppress(FileExistsError), open(sys.argv[1], "x") as fault_file:
+            fault_file.write(str(error))
+        sys.exit(1)
     sys.exit(0 if finished else STOPPED_EXIT_CODE)
 
 

@@ -11,6 +11,7 @@ from monge_dist.data.stream import BatchShare
 from monge_dist.engines.engine import Engine
 from monge_dist.engines.world import World, join_world
 from monge_dist.evaluation.report import Report
+from monge_dist.evaluation.two_sample import BROKEN_MISMATCH
 from monge_dist.run.export import save_map
 from monge_dist.run.plan import RunPlan
 from monge_dist.tasks import arrays, text_to_image
@@ -39,7 +40,7 @@ def open_trainer(plan: RunPlan, world: World) -> Iterator[tuple[Trainer, Job]]:
 @torch.enable_grad()
 def train_rank(plan: RunPlan, stop: threading.Event) -> bool:
     """Returns whether the run is finished."""
-    with join_world(plan.recipe.engine) as world, open_trainer(plan, world) as (trainer, job):
+    with join_world(plan.recipe.engine, plan.joins_launcher) as world, open_trainer(plan, world) as (trainer, job):
         sizes = (f"{name} {sum(p.numel() for p in net.parameters()):,}" for name, net in job.task.networks.items())
         trainer.monitor.say(f"training with {trainer.engine}; parameters: {', '.join(sizes)}")
         if not trainer.run(stop.is_set, plan.deadline):
@@ -58,5 +59,9 @@ def _finish(plan: RunPlan, trainer: Trainer, job: Job) -> None:
         report = Report.of_diagnosis(plan.folder.path.name, step, diagnosis, job.draw(networks))
         report.write(plan.folder.path)
         trainer.monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
+    elif diagnosis.values["mismatch"] > BROKEN_MISMATCH:
+        trainer.monitor.say(
+            f"warning: the map is still far from the target (mismatch {diagnosis.values['mismatch']:.2g})"
+        )
     kept = f", keeping the weights of step {step}" if step != trainer.step else ""
     trainer.monitor.say(f"finished at step {trainer.step}{kept}; the map is in {plan.folder.map_file}")

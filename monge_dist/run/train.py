@@ -14,7 +14,7 @@ from monge_dist.run.plan import RunPlan
 
 def train(plan: RunPlan, nproc: int | None = None) -> bool:
     """Returns whether the run finished, as against being stopped by a signal."""
-    recipe, launched = plan.recipe, launched_ranks()
+    recipe, launched = plan.recipe, launched_ranks() if plan.joins_launcher else None
     if launched is not None and nproc is not None:
         raise MongeError("--nproc starts ranks itself; leave it out under torchrun or another launcher")
     gpus = gpu_count()

@@ -4,21 +4,18 @@ from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.core.protocols import Verdict
 from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
 from monge_dist.evaluation.report import Figure
-from monge_dist.evaluation.two_sample import two_sample_test
+from monge_dist.evaluation.two_sample import MismatchWatch, two_sample_test
 from monge_dist.tasks.array_inputs import Rowset
 from monge_dist.tasks.array_solvers import Solver
 
-BROKEN_MISMATCH = 0.1
 _PIECE_ROWS = 8192
 _JUDGED_ROWS = 4096
-_CHECKED_ROWS = 600
 
 
 class Examiner:
@@ -30,31 +27,32 @@ class Examiner:
         self.solver, self.cost, self.has_cost = solver, source.inputs.cost, recipe.objective != "wasserstein_gan"
         self.held_out = source.held_out.to(device), target.held_out.to(device)
         self.encoded = solver.encode(source.held_out, True).to(device), solver.encode(target.held_out, False).to(device)
-        # A small set holds out too few rows to show a broken map, but any rows can.
-        self.checked = source.side.sample[:_CHECKED_ROWS].to(device), target.side.sample[:_CHECKED_ROWS].to(device)
-        self.tolerance = BROKEN_MISMATCH + 10 / min(map(len, self.checked))
-        self.first_mismatch = self._mismatch(nn.ModuleDict(deepcopy(solver.networks)).to(device))
+        self.checked = (
+            source.side.sample[: MismatchWatch.ROWS].to(device),
+            target.side.sample[: MismatchWatch.ROWS].to(device),
+        )
+        first_map = deepcopy(solver.networks["map"]).to(device)
+        self.watch = MismatchWatch(self._mismatch, min(map(len, self.checked)), first_map)
 
     def judge(self, networks: nn.ModuleDict) -> Verdict:
-        mismatch = self._mismatch(networks)
-        if not mismatch < self.tolerance + 1.5 * self.first_mismatch:
-            return Verdict([], f"the map has left the target (mismatch {mismatch:.2g})")
+        if fault := self.watch.fault(networks["map"]):
+            return Verdict([], fault)
         x, y = (rows[:_JUDGED_ROWS] for rows in self.encoded)
         terms = self.solver.game(networks, x, y).error_terms() if self.has_cost else ()
         return Verdict(terms, None if all(term.isfinite().all() for term in terms) else "the potential is not finite")
 
     def diagnose(self, networks: nn.ModuleDict) -> Diagnosis:
-        if not (mismatch := self._mismatch(networks)) < self.tolerance:
+        if not (mismatch := self._mismatch(networks["map"])) < self.watch.tolerance:
             raise MongeError(
                 f"the map does not carry the source onto the target: mismatch {mismatch:.2g}, and a collapsed map has "
                 "0.4. Give it more time, or check that a map can exist: the source must be as rich as the target"
             )
         x, y = self.held_out
-        mapped = self._map(networks, x)
+        mapped = self._map(networks["map"], x)
         gaps = (
             self.solver.game(networks, *self.encoded).gaps().in_units(self.solver.cost_unit) if self.has_cost else None
         )
-        test = two_sample_test(self._seen_by_cost(mapped), self._seen_by_cost(y))
+        test = two_sample_test(self.cost.view(mapped), self.cost.view(y))
         with torch.no_grad():
             transport_cost = float(self.cost.function(x, mapped).mean())
         return diagnose(self.cost, transport_cost, test, gaps, same_width=x.shape[1] == y.shape[1])
@@ -62,17 +60,14 @@ class Examiner:
     def draw(self, networks: nn.ModuleDict) -> list[Figure]:
         from monge_dist.evaluation.scatter import draw_map
 
-        x, y = self.held_out if len(self.held_out[0]) > _CHECKED_ROWS else self.checked
-        clouds = (self._seen_by_cost(rows).cpu().numpy() for rows in (x, self._map(networks, x), y))
+        x, y = self.held_out if len(self.held_out[0]) > MismatchWatch.ROWS else self.checked
+        clouds = (self.cost.view(rows).cpu().numpy() for rows in (x, self._map(networks["map"], x), y))
         return [Figure("map", "Data wider than two columns are shown on their principal axes.", draw_map(*clouds))]
 
-    def _mismatch(self, networks: nn.ModuleDict) -> float:
+    def _mismatch(self, transport: nn.Module) -> float:
         x, y = self.checked
-        return two_sample_test(self._seen_by_cost(self._map(networks, x)), self._seen_by_cost(y), 0).mismatch
-
-    def _seen_by_cost(self, values: Tensor) -> Tensor:
-        return functional.normalize(values, eps=1e-30) if self.cost.on_sphere else values
+        return two_sample_test(self.cost.view(self._map(transport, x)), self.cost.view(y), 0).mismatch
 
     @torch.no_grad()
-    def _map(self, networks: nn.ModuleDict, x: Tensor) -> Tensor:
-        return torch.cat([networks["map"](piece) for piece in x.split(_PIECE_ROWS)])
+    def _map(self, transport: nn.Module, x: Tensor) -> Tensor:
+        return torch.cat([transport(piece) for piece in x.split(_PIECE_ROWS)])

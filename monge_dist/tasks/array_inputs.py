@@ -1,47 +1,42 @@
 """The rows and the cost of a `fit`: checked, split and streamed."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from monge_dist.config.errors import MongeError
-from monge_dist.core.costs import NamedCost, check_cost
+from monge_dist.core.costs import NamedCost, try_cost
 from monge_dist.core.gaussian import Gaussian
+from monge_dist.core.hardware import default_device
 from monge_dist.core.protocols import Stream
 from monge_dist.core.ragged import Rows
 from monge_dist.data.noise import PositionNoise
-from monge_dist.data.samples import ArrayBlocks, Samples
+from monge_dist.data.samples import MOST_HELD_OUT, ArrayBlocks, Samples
 from monge_dist.data.stream import BatchShare, BlockStream
 from monge_dist.data.tables import require_directions
 from monge_dist.tasks.array_solvers import Side, Solver
 
 _PIECE_ROWS = 8192
-_MOMENT_VALUES = 3 * 10**7
+_MOMENT_PRODUCTS = 2 * 10**11  # a few seconds' work; the networks cannot mend a noisy covariance of full rank
 
 
-@dataclass(frozen=True)
 class ArrayInputs:
-    source: Samples
-    target: Samples
-    cost: NamedCost
-
-    def __post_init__(self) -> None:
-        if self.cost.on_sphere:
-            require_directions(self.source.values, self.source.origin)
-            require_directions(self.target.values, self.target.origin)
-        rows = min(len(self.source.values), len(self.target.values), 257)
-        rows -= rows in (self.source.width, self.target.width)  # or a sum over the wrong axis would pass
+    def __init__(self, source: Samples, target: Samples, cost: NamedCost) -> None:
+        self.source, self.target, self.cost = source, target, cost
+        if cost.on_sphere:
+            require_directions(source.values, source.origin)
+            require_directions(target.values, target.origin)
+        rows = min(len(source.values), len(target.values), 257)
+        rows -= rows in (source.width, target.width)  # or a sum over the wrong axis would pass
         # Shifted, since the two sides may share their rows, and a cost may be singular where x = y.
-        x, y = self.source.values[:rows], np.roll(self.target.values[:rows], 1, axis=0)
-        check_cost(self.cost, self.tensor(x), self.tensor(y))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self.source.checksum() + self.target.checksum()
+        x, y = self.tensor(source.values[:rows]), self.tensor(target.values[:rows]).roll(1, 0)
+        device = torch.device("cpu") if cost.is_builtin else default_device()
+        values = try_cost(cost, x.to(device), y.to(device))
+        # A user's function can change while its name stays, so its values are part of what a resume compares.
+        probe = "" if cost.is_builtin else " ".join(f"{value:.3g}" for value in values[:16])
+        self.fingerprint = source.checksum() + target.checksum() + probe
 
     @cached_property
     def needs_fp64(self) -> bool:
@@ -64,9 +59,12 @@ class Rowset:
         self.samples, self.inputs, self.seed = samples, inputs, seed
         self.training, held_out_rows = samples.split(held_out, np.random.default_rng(seed))
         self.held_out = inputs.tensor(samples.values[held_out_rows])
-        sample = inputs.tensor(samples.values[self.training[: max(20_000, _MOMENT_VALUES // samples.width)]])
-        points = functional.normalize(sample, eps=1e-30) if inputs.cost.on_sphere else sample
-        moments = Gaussian.fit(points.split(_PIECE_ROWS))
+        sample = inputs.tensor(samples.values[self.training[:MOST_HELD_OUT]])
+        if (self.held_out == self.held_out[0]).all():  # the estimates need some spread to measure against
+            self.held_out = torch.cat([self.held_out, sample])
+        rows = np.sort(self.training[: _MOMENT_PRODUCTS // samples.width**2])
+        pieces = (samples.values[rows[start : start + _PIECE_ROWS]] for start in range(0, len(rows), _PIECE_ROWS))
+        moments = Gaussian.fit(inputs.cost.view(inputs.tensor(piece)) for piece in pieces)
         if moments.spread <= 1e-6 * inputs.cost.on_sphere:
             raise MongeError(f"the training rows of {samples.origin} do not vary, as the cost sees them")
         self.side = Side(sample, moments, float(sample.double().norm(dim=1).mean()) if inputs.cost.on_sphere else 1)

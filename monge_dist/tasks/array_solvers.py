@@ -6,11 +6,11 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.core.costs import NamedCost, quadratic
 from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, default_shrink
+from monge_dist.core.hardware import default_device
 from monge_dist.core.linear_start import LinearStart, cheapest_linear_start
 from monge_dist.core.protocols import Phase, Stream
 from monge_dist.evaluation.duality import Game
@@ -23,7 +23,7 @@ from monge_dist.networks.building import (
 )
 from monge_dist.networks.canonical import scale_groups
 from monge_dist.networks.standard import StandardPotential, Units, begin_at, cosine_start
-from monge_dist.objectives.saddle import saddle_phases
+from monge_dist.objectives.saddle import reply_penalty, saddle_phases
 from monge_dist.objectives.two_way import two_way_phases
 from monge_dist.objectives.wasserstein_gan import wasserstein_gan_phases
 
@@ -58,7 +58,7 @@ class TwoWaySolver:
     def __init__(self, recipe: ArraysRecipe, description: MapDescription, source: Side, target: Side) -> None:
         shrink = recipe.start.shrink or default_shrink(source.moments, target.moments)
         coordinates = CanonicalCoordinates.of(source.moments, target.moments, shrink)
-        canonical = Canonical(rank=len(coordinates.scales), group_ends=scale_groups(coordinates.scales))
+        canonical = Canonical(rank=len(coordinates.scales), groups=scale_groups(coordinates.scales))
         self.recipe, self.cost_unit = recipe, coordinates.cost_unit
         self.description = description.model_copy(update={"canonical": canonical})
         self.transport = build_canonical_map(self.description)
@@ -105,24 +105,26 @@ class SaddleSolver:
         z = units.source.standardise(x)
 
         def standard_cost(z: Tensor, w: Tensor) -> Tensor:
-            return self.cost.function(units.source.restore(z.to(x)), units.target.restore(w.to(x)))
+            points = units.source.restore(z.to(x)), units.target.restore(w.to(x))
+            return self.cost.function(*(side.to(default_device()) for side in points)).cpu()
 
         moments = _standard_moments(source.moments, units.source), _standard_moments(target.moments, units.target)
         return cheapest_linear_start(standard_cost, z, *moments, shrink)
 
     def encode(self, values: Tensor, is_source: bool) -> Tensor:
-        return functional.normalize(values, eps=1e-30) if self.cost.on_sphere else values
+        return self.cost.view(values)
 
     def phases(self, streams: tuple[Stream, Stream]) -> Sequence[Phase]:
         if self.recipe.objective == "wasserstein_gan":
             return wasserstein_gan_phases(self.transport, self.potential, streams, self.recipe)
         unit = float(self.potential.gain)
-        return saddle_phases(self.transport, self.potential, self.cost.function, streams, self.recipe, unit)
+        penalty = reply_penalty(self.potential, self.cost.function, self.recipe.reply_penalty)
+        return saddle_phases(self.transport, self.potential, self.cost.function, streams, self.recipe, unit, penalty)
 
     def game(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Game:
         with torch.no_grad():
-            mapped = self.encode(networks["map"](x), is_source=False)
-        return Game(self.cost.function, networks["potential"], x, mapped, y, lambda y: self.encode(y, is_source=False))
+            mapped = self.cost.view(networks["map"](x))
+        return Game(self.cost.function, networks["potential"], x, mapped, y, self.cost.view)
 
 
 def _standard_moments(moments: Gaussian, units: Units) -> Gaussian:

@@ -1,6 +1,7 @@
 """Captions to CLIP image embeddings, without pairs, under the cosine cost."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 
@@ -15,8 +16,8 @@ from monge_dist.config.specs import CostSpec
 from monge_dist.core.costs import cosine, resolve_cost
 from monge_dist.core.gaussian import Gaussian, default_shrink
 from monge_dist.core.points import Points, vectors, with_vectors
-from monge_dist.core.protocols import Stream, Task
-from monge_dist.core.ragged import Column, Rows, rechunk
+from monge_dist.core.protocols import Stream, Task, Verdict
+from monge_dist.core.ragged import Column, Rows, rechunk, row_count
 from monge_dist.data.batches import text_points, to_tensor
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.shard_reader import ShardSet
@@ -24,7 +25,7 @@ from monge_dist.data.stream import BatchShare, BlockStream
 from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
 from monge_dist.evaluation.duality import Game
 from monge_dist.evaluation.metrics import paired_scores
-from monge_dist.evaluation.two_sample import two_sample_test
+from monge_dist.evaluation.two_sample import MismatchWatch, two_sample_test
 from monge_dist.networks.building import MapDescription, build_standard_map, vector_network
 from monge_dist.networks.standard import StandardPotential, begin_at, cosine_start
 from monge_dist.objectives.saddle import saddle_phases
@@ -101,7 +102,7 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
 
     @cache
     def pairs() -> Rows:
-        return shards.part("test", [*fields, "image"]).sample(SCORED_PAIRS)
+        return shards.part("test", [*fields, "image"]).scattered_sample(SCORED_PAIRS)
 
     def score(candidate: nn.Module) -> dict[str, float]:
         if shards.manifest.parts["test"].rows < 2:
@@ -109,14 +110,29 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         return paired_scores(map_captions(candidate, [pairs()]), to_tensor(pairs()["image"], device))
 
     phases = saddle_phases(transport, potential, cosine, (streams["source"], streams["target"]), recipe)
-    task = Task({"map": transport, "potential": potential}, phases, streams, score)
+    judge = _divergence_judge(deepcopy(transport).to(device), shards, fields)
+    task = Task({"map": transport, "potential": potential}, phases, streams, score, judge)
     return Job(task, description, lambda networks: _diagnose(networks, shards, fields, device))
+
+
+def _divergence_judge(first_map: nn.Module, shards: ShardSet, fields: list[str]) -> Callable[[nn.ModuleDict], Verdict]:
+    """It has no error terms, so the latest sound weights are kept."""
+    texts = shards.part("text", fields).scattered_sample(MismatchWatch.ROWS)
+    images = functional.normalize(
+        to_tensor(shards.part("image", ["image"]).scattered_sample(MismatchWatch.ROWS)["image"], _CPU)
+    )
+
+    def mismatch(transport: nn.Module) -> float:
+        return two_sample_test(functional.normalize(map_captions(transport, [texts])), images, 0).mismatch
+
+    watch = MismatchWatch(mismatch, min(row_count(texts), len(images)), first_map)
+    return lambda networks: Verdict((), watch.fault(networks["map"]))
 
 
 def _diagnose(networks: nn.ModuleDict, shards: ShardSet, fields: list[str], device: torch.device) -> Diagnosis:
     is_held_out = shards.manifest.parts["test"].rows >= LEAST_DIAGNOSED_ROWS
-    texts = shards.part("test" if is_held_out else "text", fields).sample(SCORED_PAIRS)
-    images = shards.part("test" if is_held_out else "image", ["image"]).sample(SCORED_PAIRS)
+    texts = shards.part("test" if is_held_out else "text", fields).scattered_sample(SCORED_PAIRS)
+    images = shards.part("test" if is_held_out else "image", ["image"]).scattered_sample(SCORED_PAIRS)
     x, mapped, y = (
         to_tensor(texts["text"], device),
         map_captions(networks["map"], [texts]),

@@ -113,7 +113,7 @@ class Trainer:
             self._recover(fault.decode())
             return
         self.last_good = deepcopy(self._learned_state())
-        if verdict:
+        if verdict and verdict.error_terms:
             self.keeper.offer(self.average.network, verdict.error_terms, self.step)
             error = sum(float(term.mean()) for term in verdict.error_terms)
             self.monitor.record(self.step, {"held_out/gaps_minus_optimal_cost": error})
@@ -139,7 +139,6 @@ class Trainer:
             "step": self.step,
             "progress": self.progress,
             "recoveries": self.recoveries,
-            "last_good": self.last_good,
             "keeper": self.keeper.state_dict(),
             "streams": {name: stream.state_dict() for name, stream in self.task.streams.items()},
         }
@@ -147,7 +146,7 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load_learned_state(state)
         self.step, self.progress, self.recoveries = state["step"], state["progress"], state["recoveries"]
-        self.last_good = state["last_good"]
+        self.last_good = deepcopy(self._learned_state())
         self.keeper.load_state_dict(state["keeper"])
         for name, stream in self.task.streams.items():
             stream.load_state_dict(state["streams"][name])

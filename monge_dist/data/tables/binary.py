@@ -16,14 +16,14 @@ _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I
 _LARGEST_HEADER = 10**8
 
 
-def open_npy(location: Location) -> Table:
+def open_npy(location: Location, _wanted: list[str] | None) -> Table:
     with location.open() as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, by_column, dtype = read_header(file)
         return _raw_table(location, file.tell(), shape, dtype, by_column)
 
 
-def open_safetensors(location: Location) -> Table:
+def open_safetensors(location: Location, _wanted: list[str] | None) -> Table:
     # The safetensors library opens local files only.
     with location.open() as file:
         if (size := int.from_bytes(file.read(8), "little")) > _LARGEST_HEADER:

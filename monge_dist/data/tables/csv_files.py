@@ -5,6 +5,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -15,29 +16,31 @@ from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
 from monge_dist.data.tables.csv_layout import CsvLayout, find_layout
 from monge_dist.data.tables.parquet import arrow_batches
-from monge_dist.data.tables.table import Table
+from monge_dist.data.tables.table import Table, find_columns
 
 _SAMPLE_BYTES = 2**18
 _FORMULA = re.compile(r"[=+\-@\t\r]")
 
 
-def open_csv(location: Location) -> Table:
+def open_csv(location: Location, wanted: list[str] | None) -> Table:
     with location.open() as file:
         sample = file.read(_SAMPLE_BYTES) + file.readline()
     try:
         layout = find_layout(re.split(r"\r\n|\r|\n", sample.decode("utf-8-sig")), str(location))
     except UnicodeDecodeError as error:
         raise MongeError(f"{location} is not UTF-8 text; save it as CSV UTF-8") from error
+    if layout.names:
+        found = find_columns(layout.names, wanted, str(location))
+        layout = replace(layout, columns=[layout.columns[n] for n in found], names=[layout.names[n] for n in found])
 
     def read() -> Iterator[np.ndarray]:
         try:
             with location.open() as file:
                 file.seek(len(codecs.BOM_UTF8) * sample.startswith(codecs.BOM_UTF8))
                 for batch in _reader(file, layout):
-                    blank = np.all(
-                        [column.is_null().to_numpy(zero_copy_only=False) for column in batch.columns], axis=0
-                    )
-                    yield np.stack([column.to_numpy(zero_copy_only=False) for column in batch.columns], axis=1)[~blank]
+                    empty = [column.is_null().to_numpy(zero_copy_only=False) for column in batch.columns]
+                    values = [batch[str(column)].to_numpy(zero_copy_only=False) for column in layout.columns]
+                    yield np.stack(values, axis=1)[~np.all(empty, axis=0)]
         except pa.ArrowInvalid as error:
             raise MongeError(f"{location}: {_explain(str(error), layout)}") from error
 
@@ -54,8 +57,9 @@ def _reader(file: IO[bytes], layout: CsvLayout) -> arrow_csv.CSVStreamingReader:
             delimiter=layout.delimiter, invalid_row_handler=lambda row: "error" if row.text.strip(" \t;,|") else "skip"
         ),
         arrow_csv.ConvertOptions(
-            column_types=dict.fromkeys(kept, pa.float64()),
-            include_columns=kept,
+            column_types=dict.fromkeys(cells, pa.binary()) | dict.fromkeys(kept, pa.float64()),
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=layout.cells > 1,  # a lone "" is how pandas writes a missing value
             null_values=["", " "],
             decimal_point=layout.decimal_point,
         ),

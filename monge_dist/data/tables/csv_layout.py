@@ -37,23 +37,21 @@ def find_layout(lines: list[str], origin: str) -> CsvLayout:
     if not rows:
         raise MongeError(f"{origin} has no rows of numbers")
 
+    if (delimiter, count) == (",", 2):
+        _refuse_lone_decimal_commas(list(rows.values()), bool(above) and len(above[-1]) == 1, origin)
     first, *rest = rows.values()
-    body = rest or [first]
-    header = above[-1] if above and len(above[-1]) == count and (count == 1 or sum(map(bool, above[-1])) > 1) else None
-    if rest and _is_header(first, rest):
+    if _is_header(first, rest, origin):
         header = rows.pop(next(iter(rows)))
-    elif above and header is None and len(above[-1]) == count and not above[-1][0]:
-        header = above[-1]  # one named column beside pandas's index
-    elif above and header is None and (delimiter, count) == (",", 2) and all(map(str.isdecimal, (r[-1] for r in body))):
-        raise MongeError(f"{origin} may be one column with decimal commas, or two; give it a header or decimal points")
-    elif above and header is None and sum(map(bool, above[-1])) > 1:
-        raise MongeError(f"{origin}: the header has {len(above[-1])} cells, and the rows below it have {count}")
+    elif above and (count == 1 or sum(map(bool, above[-1])) > 1 or not above[-1][0]):
+        header = above[-1]
+    else:
+        header = None  # a line of one cell above several columns is a title
     if header is not None and len(header) != count:
         raise MongeError(f"{origin}: the header has {len(header)} cells, and the rows below it have {count}")
 
     data = [cells for cells in rows.values() if len(cells) == count]
     columns = [c for c in range(count) if any(cells[c] for cells in data) or (header and header[c])]
-    if header and not header[0] and [cells[0] for cells in data if not cells[0].isdecimal()] == []:
+    if header and not header[0] and all(cells[0].isdecimal() for cells in data):
         columns = [column for column in columns if column]  # pandas's unnamed index
     names = [header[column] for column in columns] if header else None
     point = _decimal_point([cells[column] for cells in data for column in columns], delimiter, origin)
@@ -66,12 +64,25 @@ def _leading_text(rows: dict[int, list[str]]) -> list[int]:
     return [number for number in rows if number < first]
 
 
-def _is_header(first: list[str], rest: list[list[str]]) -> bool:
-    """For a line with numbers in it: whether it is pandas's default header, 0, 1, 2, above fractions."""
-    named = first[1:] if not first[0] else first
-    if named == [str(column) for column in range(len(named))]:
-        return not first[0] or not any(cell.lstrip("-").isdecimal() for cell in rest[0])
-    return False
+def _is_header(first: list[str], rest: list[list[str]], origin: str) -> bool:
+    """For a line with numbers in it, such as pandas's 0, 1, 2 or a row of years."""
+    named = first if first[0] else first[1:]
+    whole = [int(cell) for cell in named if cell.isdecimal()]
+    if not rest or any(_NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in named):
+        return False
+    below = [cell for cells in rest for cell in cells[len(first) - len(named) :] if cell]
+    above_fractions = all(_NUMBER.fullmatch(cell) and not cell.lstrip("-").isdecimal() for cell in below)
+    if whole == list(range(len(named))):
+        if first[0] and len(named) > 1 and not above_fractions:
+            raise MongeError(f"{origin}: the line {','.join(first[:4])} may be a header or data; name the columns")
+        return above_fractions or not first[0]
+    return above_fractions and len(named) > 1 and len(rest) >= 10 and whole == sorted(set(whole))
+
+
+def _refuse_lone_decimal_commas(rows: list[list[str]], has_one_name: bool, origin: str) -> None:
+    after = [cells[-1] for cells in rows]
+    if all(map(str.isdecimal, after)) and (has_one_name or any(re.fullmatch(r"0\d+", digits) for digits in after)):
+        raise MongeError(f"{origin} may be one column with decimal commas, or two; use decimal points, or name both")
 
 
 def _decimal_point(cells: list[str], delimiter: str, origin: str) -> str:

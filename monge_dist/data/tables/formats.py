@@ -14,7 +14,8 @@ from monge_dist.data.tables.csv_files import open_csv, write_csv
 from monge_dist.data.tables.parquet import open_parquet, write_parquet
 from monge_dist.data.tables.table import Table
 
-_FORMATS: dict[str, tuple[Callable[[Location], Table], Callable]] = {
+_Opener = Callable[[Location, list[str] | None], Table]
+_FORMATS: dict[str, tuple[_Opener, Callable]] = {
     ".npy": (open_npy, write_npy),
     ".safetensors": (open_safetensors, write_safetensors),
     ".parquet": (open_parquet, write_parquet),
@@ -23,16 +24,17 @@ _FORMATS: dict[str, tuple[Callable[[Location], Table], Callable]] = {
 }
 
 
-def _format(location: Location) -> tuple[Callable[[Location], Table], Callable]:
+def _format(location: Location) -> tuple[_Opener, Callable]:
     if location.suffix not in _FORMATS:
         raise MongeError(f"{location} is not a table: its name must end in {', '.join(_FORMATS)}")
     return _FORMATS[location.suffix]
 
 
-def open_table(url: str | os.PathLike[str]) -> Table:
+def open_table(url: str | os.PathLike[str], columns: list[str] | None = None) -> Table:
+    """If the file names its columns, `columns` picks some, and the others may hold anything."""
     location = Location.of(url)
     try:
-        return _format(location)[0](location)
+        return _format(location)[0](location, columns)
     except (ValueError, KeyError, EOFError, pa.ArrowException) as error:
         raise MongeError(f"{location} is not a readable {location.suffix} file: {error}") from error
 

@@ -9,14 +9,16 @@ from pyarrow import compute, parquet
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.table import Table, chunk_rows
+from monge_dist.data.tables.table import Table, chunk_rows, find_columns
 
 
-def open_parquet(location: Location) -> Table:
+def open_parquet(location: Location, wanted: list[str] | None) -> Table:
     with location.open() as file:
         reader = parquet.ParquetFile(file)
         index = (reader.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         fields = [field for field in reader.schema_arrow if field.name not in index]
+        if not all(_is_list(field.type) for field in fields):
+            fields = [fields[n] for n in find_columns([field.name for field in fields], wanted, str(location))]
         for field in fields:
             kind = field.type.value_type if _is_list(field.type) else field.type
             if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
@@ -25,7 +27,9 @@ def open_parquet(location: Location) -> Table:
         if not rows or not names:
             raise MongeError(f"{location} is empty")
         first = next(reader.iter_batches(1, columns=names))
-        widths = [len(column[0].as_py() or ()) if _is_list(column.type) else 1 for column in first.columns]
+        widths = [
+            len(column[0].as_py() or ()) if _is_list(column.type) else 1 for column in first.select(names).columns
+        ]
 
     def values(column: pa.Array, name: str, width: int) -> np.ndarray:
         if _is_list(column.type):
@@ -40,7 +44,7 @@ def open_parquet(location: Location) -> Table:
         with location.open() as file:
             batches = parquet.ParquetFile(file, pre_buffer=False).iter_batches(chunk_rows(sum(widths)), columns=names)
             for batch in batches:
-                yield np.hstack(list(map(values, batch.columns, names, widths)))
+                yield np.hstack(list(map(values, batch.select(names).columns, names, widths)))
 
     has_lists = any(_is_list(field.type) for field in fields)
     return Table(str(location), sum(widths), None if has_lists else names, read, rows)

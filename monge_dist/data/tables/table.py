@@ -1,7 +1,7 @@
 """What every table format gives, and the checks on its values."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +12,20 @@ _CHUNK_VALUES = 2**21
 
 def chunk_rows(width: int) -> int:
     return max(1, min(2**16, _CHUNK_VALUES // max(width, 1)))
+
+
+def find_columns(own: list[str], wanted: list[str] | None, origin: str) -> list[int]:
+    """Where the `wanted` columns are. Letter case is ignored where that leaves no doubt."""
+    if wanted in (None, own):
+        return list(range(len(own)))
+    columns = []
+    for name in wanted or []:
+        matches = [n for n, found in enumerate(own) if found == name]
+        matches = matches or [n for n, found in enumerate(own) if found.casefold() == name.casefold()]
+        if len(matches) != 1:
+            raise MongeError(f"{origin} needs one column {name!r}, as in training; it has {', '.join(own)}")
+        columns += matches
+    return columns
 
 
 @dataclass(frozen=True)
@@ -28,18 +42,6 @@ class Table:
     def require_width(self, width: int) -> None:
         if self.width != width:
             raise MongeError(f"{self.origin} has {self.width} columns, and the map takes {width}")
-
-    def select(self, names: list[str]) -> "Table":
-        """The named columns, in that order. Letter case is ignored where that leaves no doubt."""
-        own = self.names or []
-        columns = []
-        for name in names:
-            matches = [n for n, found in enumerate(own) if found == name]
-            matches = matches or [n for n, found in enumerate(own) if found.casefold() == name.casefold()]
-            if len(matches) != 1:
-                raise MongeError(f"{self.origin} needs one column {name!r}, as in training; it has {', '.join(own)}")
-            columns += matches
-        return replace(self, width=len(names), names=names, read=lambda: (chunk[:, columns] for chunk in self.read()))
 
     def whole(self) -> np.ndarray:
         chunks = list(self.chunks())
