@@ -73,7 +73,7 @@ class ArraysRecipe(Recipe):
     task: Literal["arrays"]
     objective: Literal["saddle", "two_way", "wasserstein_gan"] = "saddle"
     """`two_way` learns the map and its inverse as gradients, from the `map` table alone. The GAN ignores the cost."""
-    reply_penalty: float = Field(1, ge=0)
+    reply_penalty: float = Field(3, ge=0)
     """For `saddle`: weight of a term in the potential's loss that makes up for the map's lag. 0 is the plain scheme."""
     data: ArrayDataSpec
     cost: CostSpec = CostSpec()

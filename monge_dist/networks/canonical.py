@@ -13,6 +13,7 @@ from monge_dist.networks.standard import Units, as_floats
 _SCALE_RATIO = 10
 _SMALLEST_LEARNED_SCALE = 1e-6  # fp32 has no digits for the gradients of a smaller one
 _GAIN = 0.05
+_LEADING = 128
 
 
 class ScaleGroup(NamedTuple):
@@ -25,6 +26,10 @@ class ScaleGroup(NamedTuple):
 def scale_groups(scales: Tensor) -> list[ScaleGroup]:
     """Runs of the descending `scales` that lie within a factor of ten. Each also sees the next factor of ten."""
     groups, start = [], 0
+    # Where a few directions of many hold most of the variance, a network finds them much sooner without the others.
+    if len(scales) > 2 * _LEADING and scales[:_LEADING].square().sum() > scales.square().sum() / 2:
+        start = min(_LEADING, int((scales > scales[0] / _SCALE_RATIO).sum()))
+        groups.append(ScaleGroup(start, _LEADING))
     while start < len(scales) and scales[start] > _SMALLEST_LEARNED_SCALE:
         groups.append(ScaleGroup(*(int((scales > scales[start] / _SCALE_RATIO**n).sum()) for n in (1, 2))))
         start = groups[-1].end

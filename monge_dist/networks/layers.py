@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_MOST_SKIPPED = 128  # more input columns would take most of every layer's arithmetic
+
 
 def output_layer(inputs: int, outputs: int) -> nn.Linear:
     """Starts small, so that training starts from the closed-form map. A potential's constant would be useless."""
@@ -24,21 +26,25 @@ def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
 
 
 class SkipNetwork(nn.Module):
-    """Every layer sees the input too. The biases are columns of the weights, so that SOAP preconditions them."""
+    """Every layer sees the input's first columns too. Biases are columns of the weights, so that SOAP preconditions them."""
 
     def __init__(self, inputs: int, outputs: int, width: int, layers: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(inputs + 1 + width * (n > 0), width, bias=False) for n in range(layers))
+        self.layers = nn.ModuleList([nn.Linear(1 + inputs, width, bias=False)])
+        self.layers.extend(
+            nn.Linear(1 + min(inputs, _MOST_SKIPPED) + width, width, bias=False) for _ in range(layers - 1)
+        )
         sharpness = 0.5 + 5 / (inputs + 1)  # few dimensions leave room for finer detail
         with torch.no_grad():
-            for layer in self.layers:
-                layer.get_parameter("weight")[:, -inputs - 1 :].normal_(0, sharpness / (inputs + 1) ** 0.5)
+            for number, weight in enumerate(self.layers.parameters()):
+                weight[:, width * (number > 0) :].normal_(0, sharpness / (inputs + 1) ** 0.5)
         self.output = output_layer(width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = functional.pad(x, (0, 1), value=1.0)
+        x = functional.pad(x, (1, 0), value=1.0)
         first, *others = self.layers
         hidden = functional.gelu(first(x))
+        x = x[..., : 1 + _MOST_SKIPPED] if x.shape[-1] > 1 + _MOST_SKIPPED else x
         for layer in others:
             hidden = functional.gelu(layer(torch.cat([hidden, x], dim=-1)))
         return self.output(hidden)
