@@ -18,11 +18,12 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
     growth = max(effort, 0.3) ** 0.2
     hidden = 16 * round(_between(32, 26 * min(width, 64) ** (1 / 3) * growth, 256) / 16)
     batch = 128 * round(_between(256, (1024 if width < 8 else 512) * growth, 4096) / 128)
+    lr = _between(0, 0.05 / (min(width, 256) + 2) ** 0.4, 0.02)
     network = {
         "kind": "skip",
         "width": hidden,
         "layers": 3,
-        "lr": _between(0, 0.05 / (min(width, 256) + 2) ** 0.4, 0.02),
+        "lr": lr,
     }
     tables: dict[str, Any] = {
         "task": "arrays",
@@ -35,8 +36,8 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
         "log": {"every": 50},
     }
     if objective != "two_way":
-        tables["map"] = network | {"lr": round(network["lr"] / 4, 5), "updates": 2}
-        tables["potential"] = network | {"lr": round(network["lr"] / 6, 5), "batches": 2}
+        tables["map"] = network | {"lr": round(lr / 4, 5), "updates": 2}
+        tables["potential"] = network | {"lr": round(lr / 6, 5), "batches": 2}
         tables["train"] |= {"steps": round(steps / 2), "batch": batch // 2}
     if max_seconds:  # a small set has nothing more to teach after so many steps
         tables["train"] |= {"max_seconds": max_seconds, "steps": max(3 * tables["train"]["steps"], round(rows))}

@@ -91,7 +91,7 @@ def _explain(fault: Any, model: type[BaseModel]) -> str:
 
 def keys_of(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     """The pydantic field of every dotted key."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             keys |= keys_of(field.annotation, f"{prefix}{name}.")

@@ -42,7 +42,7 @@ class StartSpec(Spec):
     kind: Literal["gaussian", "none"] = "gaussian"
     """`gaussian` starts the map and the potential from the closed form between Gaussians; `none` does not."""
     shrink: float | None = Field(None, gt=0, le=1)
-    """Each covariance C becomes (1 − shrink) C + shrink · tr(C)/d · I. Unset, it follows the rows per column."""
+    """Each covariance C becomes (1 − shrink) C + shrink · tr(C)/d · I. Unset, it is estimated from the data."""
 
 
 class TrainSpec(Spec):

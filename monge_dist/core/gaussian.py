@@ -33,6 +33,12 @@ class Gaussian:
         return self.covariance.diagonal().clamp(min=0).sqrt()
 
     @property
+    def correlation(self) -> Tensor:
+        """0 for a constant column."""
+        divisor = self.deviations.where(self.deviations > 0, torch.inf)
+        return self.covariance / divisor.outer(divisor)
+
+    @property
     def spread(self) -> float:
         """Root mean square of the coordinates' standard deviations."""
         return float(self.deviations.square().mean().sqrt())
@@ -57,9 +63,15 @@ def monge_matrix(source: Tensor, target: Tensor) -> Tensor:
     return inverse_root @ matrix_power(root @ target @ root, 0.5) @ inverse_root
 
 
-def default_shrink(source: Gaussian, target: Gaussian) -> float:
-    """The fewer rows per column, the less a covariance's small eigenvalues can be trusted."""
-    return max(1 / (1 + side.rows / (2 * len(side.mean))) for side in (source, target))
+def oracle_shrink(side: Gaussian) -> float:
+    """The oracle-approximating shrinkage estimate for the side's correlations, capped by `embedding_shrink`."""
+    width, squares = float(side.correlation.trace()), float(side.correlation.square().sum())
+    return min(embedding_shrink(side), (squares + width**2) / max((side.rows + 1) * (squares - width), 1e-9))
+
+
+def embedding_shrink(side: Gaussian) -> float:
+    """Stronger, since for CLIP's two sides a map near the identity keeps more of a caption's detail."""
+    return 1 / (1 + side.rows / (2 * len(side.mean)))
 
 
 @dataclass(frozen=True)
@@ -96,9 +108,7 @@ class CanonicalCoordinates:
 
 def covariance_factor(gaussian: Gaussian, shrink: float) -> Tensor:
     """L, [d, rank], with L Lᵀ the covariance. It is shrunk as a correlation, so that no column's unit matters."""
-    deviations = gaussian.deviations
-    divisor = deviations.where(deviations > 0, torch.inf)
-    values, basis = torch.linalg.eigh(gaussian.covariance / divisor.outer(divisor))
+    values, basis = torch.linalg.eigh(gaussian.correlation)
     if gaussian.rows > 2 * len(values):  # with fewer rows, a flat direction may be an accident of the sample
         values, basis = values[kept := values > 1e-10], basis[:, kept]
-    return deviations[:, None] * basis * ((1 - shrink) * values.clamp(min=0) + shrink * values.mean()).sqrt()
+    return gaussian.deviations[:, None] * basis * ((1 - shrink) * values.clamp(min=0) + shrink * values.mean()).sqrt()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from PIL import Image, ImageOps
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
@@ -30,7 +30,7 @@ def find_tars(inputs: Sequence[str]) -> list[Location]:
     tars = []
     try:
         urls = [url for pattern in inputs for url in braceexpand(pattern, escape=False)]
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise MongeError(f"a pattern in INPUT has unbalanced braces: {error}") from error
     for url in urls:
         location = Location.of(url)

@@ -103,7 +103,7 @@ class Samples:
         return float(1 / np.square(mass / mass.sum()).sum())
 
     def checksum(self) -> str:
-        digest = hashlib.sha256(np.ascontiguousarray(self.values))
+        digest = hashlib.sha256(np.ascontiguousarray(self.values).data)
         digest.update(b"" if self.weights is None else self.weights.tobytes())
         return digest.hexdigest()
 

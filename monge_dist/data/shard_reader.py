@@ -98,7 +98,7 @@ class PartReader:
     def verify_shard(self, number: int, shard: Shard) -> None:
         location = self.folder / shard.name
         with location.open() as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != shard.sha256:  # type: ignore[arg-type]
+            if hashlib.file_digest(file, "sha256").hexdigest() != shard.sha256:  # type: ignore[call-overload]
                 raise MongeError(f"shard {location} is corrupt: its checksum differs from the manifest's")
         blocks = range(self.first_blocks[number], self.first_blocks[number + 1])
         if len(self._index(number)) != len(blocks) or shard.rows != sum(row_count(self.read_block(b)) for b in blocks):

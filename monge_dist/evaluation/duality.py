@@ -112,7 +112,7 @@ class Game:
         directions = torch.randn(width, sum(counts), generator=generator, dtype=torch.float64).to(mean)
         directions = directions / directions.norm(dim=0) / spread.clamp(min=0.01 * float(spread.max()))[:, None]
         sharpness, phases = (torch.rand(counts[2], generator=generator).to(mean) for _ in range(2))
-        sharpness = 0.5 * (1 + 20 / width) ** sharpness * 2  # few dimensions leave room for finer detail
+        sharpness = (1 + 20 / width) ** sharpness  # few dimensions leave room for finer detail
 
         def features(points: Tensor) -> tuple[Tensor, Tensor]:
             line, square, bump = ((points.double() - mean) @ directions).split(counts, dim=1)
@@ -120,7 +120,7 @@ class Game:
             values = torch.cat([line, square**2 / 2, angle.sin()], dim=1)
             return values.mean(dim=0), torch.cat([torch.ones_like(line), square, sharpness * angle.cos()], dim=1)
 
-        differences, products = [], 0
+        differences, products = [], mean.new_zeros(sum(counts), sum(counts))
         for target_fold, reply_fold in zip(self.y.tensor_split(folds), replies.tensor_split(folds), strict=True):
             (at_target, target_slopes), (at_replies, reply_slopes) = features(target_fold), features(reply_fold)
             differences.append(at_target - at_replies)

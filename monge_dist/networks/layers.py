@@ -26,7 +26,7 @@ def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
 
 
 class SkipNetwork(nn.Module):
-    """Every layer sees the input's first columns too. Biases are columns of the weights, so that SOAP preconditions them."""
+    """Every layer sees the input's first columns too. Biases lie in the weights, where SOAP preconditions them."""
 
     def __init__(self, inputs: int, outputs: int, width: int, layers: int) -> None:
         super().__init__()

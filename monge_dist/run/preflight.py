@@ -51,8 +51,8 @@ def check_shards(shards: ShardSet) -> None:
 
 
 def _check_fit(recipe: TextToImageRecipe, manifest: Manifest, where: str) -> None:
-    for part, content in (("text", "captions"), ("image", "images")):
-        if (rows := manifest.parts[part].rows) < LEAST_ROWS:
+    for rows, content in ((manifest.parts["text"].rows, "captions"), (manifest.parts["image"].rows, "images")):
+        if rows < LEAST_ROWS:
             raise MongeError(
                 f"{where} has {rows} training {content}; training needs at least {LEAST_ROWS} of each side"
             )

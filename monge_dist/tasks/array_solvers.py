@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.core.costs import NamedCost, quadratic
-from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, default_shrink
+from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, oracle_shrink
 from monge_dist.core.hardware import default_device
 from monge_dist.core.linear_start import LinearStart, cheapest_linear_start
 from monge_dist.core.protocols import Phase, Stream
@@ -56,7 +56,7 @@ class TwoWaySolver:
     """On the sphere, the cosine cost is the quadratic one between unit vectors."""
 
     def __init__(self, recipe: ArraysRecipe, description: MapDescription, source: Side, target: Side) -> None:
-        shrink = recipe.start.shrink or default_shrink(source.moments, target.moments)
+        shrink = recipe.start.shrink or max(oracle_shrink(source.moments), oracle_shrink(target.moments))
         coordinates = CanonicalCoordinates.of(source.moments, target.moments, shrink)
         canonical = Canonical(rank=len(coordinates.scales), groups=scale_groups(coordinates.scales))
         self.recipe, self.cost_unit = recipe, coordinates.cost_unit
@@ -98,7 +98,7 @@ class SaddleSolver:
         self.networks: dict[str, nn.Module] = {"map": self.transport, "potential": self.potential}
 
     def _start(self, source: Side, target: Side) -> LinearStart:
-        shrink = self.recipe.start.shrink or default_shrink(source.moments, target.moments)
+        shrink = self.recipe.start.shrink or max(oracle_shrink(source.moments), oracle_shrink(target.moments))
         if self.cost.name == "cosine":
             return cosine_start(source.moments, target.moments, shrink)
         x, units = source.sample[:_START_ROWS], self.transport

@@ -1,7 +1,5 @@
 """A map between two sets of vectors, under any cost."""
 
-from typing import Any
-
 import torch
 
 from monge_dist.config.recipe import ArraysRecipe
@@ -28,7 +26,7 @@ def build_job(recipe: ArraysRecipe, inputs: ArrayInputs, share: BatchShare, devi
         target_names=inputs.target.names,
         needs_fp64=inputs.needs_fp64,
     )
-    setting: tuple[Any, ...] = (recipe, description, source.side, target.side)
+    setting = (recipe, description, source.side, target.side)
     solver: Solver = TwoWaySolver(*setting) if recipe.objective == "two_way" else SaddleSolver(*setting, inputs.cost)
     streams = (
         source.stream(solver, True, recipe.data.noise, share, device),

@@ -14,7 +14,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.config.specs import CostSpec
 from monge_dist.core.costs import cosine, resolve_cost
-from monge_dist.core.gaussian import Gaussian, default_shrink
+from monge_dist.core.gaussian import Gaussian, embedding_shrink
 from monge_dist.core.points import Points, vectors, with_vectors
 from monge_dist.core.protocols import Stream, Task, Verdict
 from monge_dist.core.ragged import Column, Rows, rechunk, row_count
@@ -79,7 +79,7 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
     transport.source.match(texts)
     transport.target.match(images, shards.manifest.norms["image"])
     potential = StandardPotential(vector_network(recipe.potential, width, 1), width, on_sphere=True)
-    start = cosine_start(texts, images, recipe.start.shrink or default_shrink(texts, images))
+    start = cosine_start(texts, images, recipe.start.shrink or max(map(embedding_shrink, (texts, images))))
     begin_at(start, transport, potential, warm=recipe.start.kind == "gaussian")
 
     noise = PositionNoise(width, (seed, 2), device)
@@ -92,7 +92,8 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         return with_vectors(points, blurred(vectors(points), rows["position"], recipe.data.noise * texts.spread))
 
     def embeddings(rows: Rows) -> Points:
-        return blurred(to_tensor(rows["image"], device), ~rows["position"], recipe.data.target_noise * images.spread)
+        keys = ~np.asarray(rows["position"])  # apart from the captions' keys
+        return blurred(to_tensor(rows["image"], device), keys, recipe.data.target_noise * images.spread)
 
     mix = recipe.data.mix_blocks
     streams: dict[str, Stream] = {
