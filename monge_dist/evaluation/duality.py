@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from monge_dist.core.protocols import Cost
+from monge_dist.evaluation.dual_gain import dual_gain
 
 _PIECE_ROWS = 4096
-_FOLDS = 8
-_BUMPS = 256
-_MOST_POLYNOMIALS = 600
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,8 @@ class Game:
         start, best, replies = self._best_replies(iterations=10)
         values, basis = self._curvature
         spread = float(((self.y.double() @ basis).var(dim=0) * values).sum())
-        return Gaps(float((start - best).mean()), max(0.0, self._newton_gain(replies)), spread)
+        gain = dual_gain(replies, self.y, basis / values.sqrt())
+        return Gaps(float((start - best).mean()), gain, spread)
 
     def _value_and_slope(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         values, slopes = [], []
@@ -95,40 +94,3 @@ class Game:
             replies, slopes = tried.where(better, replies), found_slopes.where(better, slopes)
             rates = rates * torch.where(better, 1.3, 0.3)
         return start.double(), best.double(), replies
-
-    def _newton_gain(self, replies: Tensor) -> float:
-        """What one Newton step on the dual would gain, with f free to add any mix of some ridge functions.
-
-        The dual's gradient is the features' mean on y minus that on the replies. It is multiplied only across
-        disjoint folds, so sampling noise adds nothing on average.
-        """
-        width, generator = self.y.shape[1], torch.Generator().manual_seed(0)
-        rows = min(len(replies), len(self.y))
-        folds, most = min(_FOLDS, rows), max(1, rows // 4)
-        mean, spread = self.y.double().mean(dim=0), self.y.double().std(dim=0).clamp(min=1e-300)
-        # So many squares span all quadratics.
-        lines, squares = min(width, most), min(width * (width + 1) // 2, _MOST_POLYNOMIALS, most)
-        counts = [lines, squares, min(_BUMPS, most)]
-        directions = torch.randn(width, sum(counts), generator=generator, dtype=torch.float64).to(mean)
-        directions = directions / directions.norm(dim=0) / spread.clamp(min=0.01 * float(spread.max()))[:, None]
-        sharpness, phases = (torch.rand(counts[2], generator=generator).to(mean) for _ in range(2))
-        sharpness = (1 + 20 / width) ** sharpness  # few dimensions leave room for finer detail
-
-        def features(points: Tensor) -> tuple[Tensor, Tensor]:
-            line, square, bump = ((points.double() - mean) @ directions).split(counts, dim=1)
-            angle = sharpness * bump + 2 * torch.pi * phases
-            values = torch.cat([line, square**2 / 2, angle.sin()], dim=1)
-            return values.mean(dim=0), torch.cat([torch.ones_like(line), square, sharpness * angle.cos()], dim=1)
-
-        differences, products = [], mean.new_zeros(sum(counts), sum(counts))
-        for target_fold, reply_fold in zip(self.y.tensor_split(folds), replies.tensor_split(folds), strict=True):
-            (at_target, target_slopes), (at_replies, reply_slopes) = features(target_fold), features(reply_fold)
-            differences.append(at_target - at_replies)
-            products += sum(slopes.T @ slopes / len(slopes) for slopes in (target_slopes, reply_slopes)) / (2 * folds)
-        values, basis = self._curvature
-        scaled = (basis / values.sqrt()).T @ directions
-        hessian = products * (scaled.T @ scaled)
-        hessian += 1e-6 * hessian.diagonal().diag()
-        gradients = torch.stack(differences)
-        pairs = gradients @ torch.linalg.solve(hessian, gradients.T)
-        return float(pairs.sum() - pairs.trace()) / max(1, folds * (folds - 1)) / 2

@@ -17,7 +17,7 @@ def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Imag
     if one_space:
         source, mapped, target = _in_plane([source, mapped, target])
     else:
-        (source,), (mapped, target) = _in_plane([source]), _in_plane([mapped, target])
+        (source,), (mapped, target) = _in_plane([source[:, :2]]), _in_plane([mapped, target])
     centred = source - source.mean(axis=0)
     colours = {"c": np.arctan2(centred[:, 1], centred[:, 0]), "cmap": "hsv", "s": 5}
     left.scatter(*source.T, **colours)
@@ -27,7 +27,7 @@ def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Imag
         left.quiver(*source[:_ARROWS].T, *moves.T, angles="xy", scale_units="xy", scale=1, width=0.003)
     right.scatter(*target.T, c="0.75", s=5)
     right.scatter(*mapped.T, **colours)
-    left.set_title("source, and where the map sends it" if one_space else "source")
+    left.set_title("source, and where the map sends it" if one_space else "source, in its first columns")
     right.set_title("mapped source, over the target in grey")
     canvas = FigureCanvasAgg(figure)
     canvas.draw()

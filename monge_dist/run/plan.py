@@ -10,7 +10,7 @@ from monge_dist.run.folder import RunFolder
 if TYPE_CHECKING:
     from monge_dist.run.preflight import Inputs
 
-_SECONDS_TO_FINISH = 0.5
+_SECONDS_TO_FINISH = 2  # for the error estimate
 _SECONDS_TO_REPORT = 2  # for the picture, and for the process to end
 _SHARE_IN_RESERVE = 0.01
 
