@@ -99,5 +99,5 @@ def _grid(pairs: Rows, outputs: dict[str, Tensor], norm: float, pictures: Decode
     }
     if "thumbnail" in pairs:
         columns["true image"] = [from_thumbnail(text) for text in np.asarray(pairs["thumbnail"])[rows]]
-    grid = picture_grid(np.asarray(pairs["caption"])[rows].tolist(), columns)
+    grid = picture_grid(np.asarray(pairs["caption"])[rows].tolist(), columns, f"{pictures.label} images")
     return Figure("grid", f"Held-out captions, drawn at random. {pictures.explanation}", grid)

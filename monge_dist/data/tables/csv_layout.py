@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from monge_dist.config.errors import MongeError
 
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None")
 _GROUPED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -43,7 +44,8 @@ def find_layout(lines: list[str], origin: str) -> CsvLayout:
     if _is_header(first, rest, origin):
         header = rows.pop(next(iter(rows)))
     elif above and (count == 1 or sum(map(bool, above[-1])) > 1 or not above[-1][0]):
-        header = above[-1]
+        # Of two full lines of text, the second holds units.
+        header = above[-2] if count > 1 and len(above) > 1 and sum(map(bool, above[-2])) == count else above[-1]
     else:
         header = None  # a line of one cell above several columns is a title
     if header is not None and len(header) != count:
@@ -58,9 +60,13 @@ def find_layout(lines: list[str], origin: str) -> CsvLayout:
     return CsvLayout(delimiter, point, next(iter(rows)), count, columns, names)
 
 
+def _is_value(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell)) or cell in _MISSING
+
+
 def _leading_text(rows: dict[int, list[str]]) -> list[int]:
-    """The lines before the first one that has a number."""
-    first = next((number for number, cells in rows.items() if any(map(_NUMBER.fullmatch, cells))), max(rows) + 1)
+    """The lines before the first one that has a number, or a mark for a missing one."""
+    first = next((number for number, cells in rows.items() if any(map(_is_value, cells))), max(rows) + 1)
     return [number for number in rows if number < first]
 
 
@@ -68,7 +74,7 @@ def _is_header(first: list[str], rest: list[list[str]], origin: str) -> bool:
     """For a line with numbers in it, such as pandas's 0, 1, 2 or a row of years."""
     named = first if first[0] else first[1:]
     whole = [int(cell) for cell in named if cell.isdecimal()]
-    if not rest or any(_NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in named):
+    if not rest or any(_is_value(cell) and not cell.isdecimal() for cell in named):
         return False
     below = [cell for cells in rest for cell in cells[len(first) - len(named) :] if cell]
     above_fractions = all(_NUMBER.fullmatch(cell) and not cell.lstrip("-").isdecimal() for cell in below)
