@@ -53,7 +53,7 @@ def train_rank(plan: RunPlan, stop: threading.Event) -> bool:
 
 def _finish(plan: RunPlan, trainer: Trainer, job: Job) -> None:
     networks, step = trainer.result()
-    diagnosis = job.diagnose(networks)  # it refuses a broken map, so it comes before the export
+    diagnosis = job.diagnose(networks)  # a task may refuse its map here, so it comes before the export
     save_map(networks["map"], job.description, step, diagnosis, Location.of(plan.folder.map_file))
     if job.draw and plan.is_kept:
         report = Report.of_diagnosis(plan.folder.path.name, step, diagnosis, job.draw(networks))

@@ -1,4 +1,4 @@
-"""Check a run, claim its folder and start its ranks. This process imports torch only if it is a rank itself."""
+"""Check a run, claim its folder and start its ranks."""
 
 import os
 import shutil

@@ -56,8 +56,7 @@ class TwoWaySolver:
     """On the sphere, the cosine cost is the quadratic one between unit vectors."""
 
     def __init__(self, recipe: ArraysRecipe, description: MapDescription, source: Side, target: Side) -> None:
-        shrink = recipe.start.shrink or max(oracle_shrink(source.moments), oracle_shrink(target.moments))
-        coordinates = CanonicalCoordinates.of(source.moments, target.moments, shrink)
+        coordinates = CanonicalCoordinates.of(source.moments, target.moments, _shrink(recipe, source, target))
         canonical = Canonical(rank=len(coordinates.scales), groups=scale_groups(coordinates.scales))
         self.recipe, self.cost_unit = recipe, coordinates.cost_unit
         self.description = description.model_copy(update={"canonical": canonical})
@@ -98,7 +97,7 @@ class SaddleSolver:
         self.networks: dict[str, nn.Module] = {"map": self.transport, "potential": self.potential}
 
     def _start(self, source: Side, target: Side) -> LinearStart:
-        shrink = self.recipe.start.shrink or max(oracle_shrink(source.moments), oracle_shrink(target.moments))
+        shrink = _shrink(self.recipe, source, target)
         if self.cost.name == "cosine":
             return cosine_start(source.moments, target.moments, shrink)
         x, units = source.sample[:_START_ROWS], self.transport
@@ -125,6 +124,10 @@ class SaddleSolver:
         with torch.no_grad():
             mapped = self.cost.view(networks["map"](x))
         return Game(self.cost.function, networks["potential"], x, mapped, y, self.cost.view)
+
+
+def _shrink(recipe: ArraysRecipe, source: Side, target: Side) -> float:
+    return recipe.start.shrink or max(oracle_shrink(source.moments), oracle_shrink(target.moments))
 
 
 def _standard_moments(moments: Gaussian, units: Units) -> Gaussian:
