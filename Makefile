@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test gpu lint install
 
 demo: install
 	$(BIN)/monge-dist demo
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2
+
+# Needs no network, and uses $(PYTHON) as it is.
+gpu:
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m benchmarks.throughput --json
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from monge_dist.core.ragged import Ragged, Rows
-from monge_dist.data.shard_writer import ShardSetWriter
+from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.storage import Location
 
 _CHUNK_ROWS = 1024
@@ -29,9 +29,9 @@ def captions(rows: int, width: int, random: np.random.Generator) -> Rows:
     }
 
 
-def write_synthetic_shards(folder: Path, rows: int, width: int, pairs: int = 0) -> None:
+def write_synthetic_shards(folder: Path, rows: int, width: int, pairs: int = 0, **sizes: int) -> None:
     random = np.random.default_rng(0)
-    with ShardSetWriter(Location.of(folder), clip=None) as writer:
+    with writing_shard_set(Location.of(folder), clip=None, **sizes) as writer:
         for start in range(0, rows, _CHUNK_ROWS):
             count = min(_CHUNK_ROWS, rows - start)
             writer.add("text", captions(count, width, random))

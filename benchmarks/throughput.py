@@ -16,19 +16,17 @@ import numpy as np
 import open_clip
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import synthetic
+from benchmarks.harness import trainer_for
 from benchmarks.padded import PaddedTransformer
 from monge_dist.config.clip import DEFAULT_CLIP
-from monge_dist.config.loading import load_recipe
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.costs import cosine
 from monge_dist.data.batches import text_points, to_tensor
-from monge_dist.engines.world import join_world
-from monge_dist.run.folder import RunFolder
-from monge_dist.run.plan import RunPlan
-from monge_dist.run.preflight import open_inputs
-from monge_dist.run.session import open_trainer
+from monge_dist.training.loop import Trainer
+from monge_dist.training.tally import Tally
 
 WIDTH = 768
 CONTEXT = 77
@@ -97,16 +95,30 @@ def text_tower(device: torch.device) -> nn.Module:
     return tower.to(device).eval()
 
 
+def round_flops(trainer: Trainer) -> int:
+    """Of one round's matrix products, as torch counts them. No padding is computed, so all are useful."""
+    with FlopCounterMode(display=False) as counter:
+        trainer.run_round()
+    return counter.get_total_flops()
+
+
+def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+    side = 8192 if device.type == "cuda" else 3072
+    a, b = torch.randn(2, side, side, device=device).to(dtype)
+    return 2 * side**3 / seconds(lambda: a @ b, device, 7)
+
+
 def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
-    recipe = load_recipe("launch/cc3m", [f"data.shards={folder / 'shards'}", *overrides])
-    with join_world(recipe.engine) as world:
-        on_gpu = world.device.type == "cuda"
-        # On a GPU, enough rows for several windows of blocks, so that the loader keeps reading.
-        synthetic.write_synthetic_shards(folder / "shards", 50_000 if on_gpu else 8_000, WIDTH)
-        with open_trainer(RunPlan(recipe, RunFolder(folder / "run"), open_inputs(recipe)), world) as (trainer, _):
-            rounds = 20 if on_gpu else 1
-            ours = seconds(lambda: [trainer.run_round() for _ in range(rounds)], world.device, 2) / rounds
-            networks, dtype, engine = trainer.task.networks, trainer.engine.dtype, str(trainer.engine)
+    on_gpu = torch.cuda.is_available()
+    # On a GPU, enough rows for several windows of blocks, so that the loader keeps reading.
+    synthetic.write_synthetic_shards(folder, 50_000 if on_gpu else 8_000, WIDTH)
+    with trainer_for("cc3m", [f"data.shards={folder}", *overrides]) as trainer:
+        recipe, world, rounds = trainer.recipe, trainer.world, 20 if on_gpu else 1
+        flops, trainer.tally = round_flops(trainer), Tally()
+        ours = seconds(lambda: [trainer.run_round() for _ in range(rounds)], world.device, 2) / rounds
+        waited = trainer.tally.means(world.sum)["speed/data_wait_share"]
+        networks, dtype, engine = trainer.task.networks, trainer.engine.dtype, str(trainer.engine)
+    peak = peak_flops(dtype, world.device)
     # bf16 without the hardware for it is many times slower than fp32, and would flatter the ratio.
     padded = plain_round_seconds(networks, recipe, CONTEXT, dtype, None)
     published = plain_round_seconds(networks, recipe, PUBLISHED_POSITIONS - 1, torch.float32, text_tower(world.device))
@@ -115,6 +127,9 @@ def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
         "captions_per_second": round(captions / ours, 1),
         "vs_published": round(published / ours, 2),
         "vs_padded": round(padded / ours, 2),
+        "share_of_peak_flops": round(flops / ours / peak, 3),
+        "data_wait_share": round(waited, 4),
+        "gflop_per_caption": round(flops / captions / 1e9, 3),
         "published_captions_per_second": round(captions / published, 2),
         "padded_captions_per_second": round(captions / padded, 2),
         "engine": engine,

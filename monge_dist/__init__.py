@@ -12,7 +12,17 @@ from monge_dist.config.errors import MongeError
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["MongeError", "fit", "load"]
+    from monge_dist.networks.monotone import CascadedMGN, ModularMGN
+
+__all__ = ["CascadedMGN", "ModularMGN", "MongeError", "fit", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("CascadedMGN", "ModularMGN"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from monge_dist.networks import monotone
+
+    return getattr(monotone, name)
 
 
 def fit(

@@ -7,9 +7,9 @@ from PIL import Image
 
 from monge_dist.config.paths import PACKAGE_FOLDER
 from monge_dist.core.ragged import Rows
-from monge_dist.data.shard_writer import ShardSetWriter
+from monge_dist.data.photos import to_thumbnail
+from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.storage import Location
-from monge_dist.data.thumbnails import to_thumbnail
 from monge_dist.evaluation.shapes import COLOURS, SHAPES, draw
 from monge_dist.networks.clip import ClipEncoder, identify_clip
 from scripts.train_decoder import train_decoder
@@ -60,7 +60,7 @@ def main() -> None:
     pictures = [random_picture(*kind, random) for _ in range(PICTURES_PER_KIND) for kind in KINDS]
     held_out = [random_picture(*kind, random) for _ in HELD_OUT_PHRASINGS for kind in KINDS]
     embeddings = embed(pictures, encoder)
-    with ShardSetWriter(Location.of(ASSETS / "shards"), clip) as writer:
+    with writing_shard_set(Location.of(ASSETS / "shards"), clip) as writer:
         writer.add("text", caption_rows(TRAINING_PHRASINGS, encoder))
         writer.add("image", {"image": embeddings})
         thumbnails = np.array([to_thumbnail(picture) for picture in held_out], dtype=object)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from monge_dist.config.loading import keys_of
 from monge_dist.config.recipe import RECIPE_TYPES, Recipe
+from monge_dist.config.site import Site
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipe-keys.md"
 _INTRODUCTION = """# Recipe keys
@@ -19,12 +20,14 @@ def reference() -> str:
     sections = {"Every task": {key: field for key, field in shared.items() if not key.startswith("potential.")}}
     for task, recipe in RECIPE_TYPES.items():
         sections[f'`task = "{task}"`'] = {key: field for key, field in keys_of(recipe).items() if key not in shared}
+    sections["A Slurm site profile"] = keys_of(Site)
     lines = [_INTRODUCTION]
     for title, keys in sections.items():
         lines += [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in keys.items():
-            default = "unset" if field.default is None else f"`{json.dumps(field.default, default=str)}`"
-            lines.append(f"| `{key}` | {'required' if field.is_required() else default} | {field.description} |")
+            default = "unset" if field.default is None else f"`{json.dumps(field.default)}`".replace("|", "\\|")
+            meaning = " ".join(field.description.split())
+            lines.append(f"| `{key}` | {'required' if field.is_required() else default} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -34,8 +34,11 @@ def run_job(job, folder, world):
         if world.is_main:
             shutil.copytree(folder.parent / job["resume"], folder)
         world.share(b"copied")
-    recipe = load_recipe("products", job["overrides"])
-    with open_trainer(RunPlan(recipe, RunFolder(folder), open_inputs(recipe)), world) as (trainer, _):
+    recipe = load_recipe(job.get("recipe", "products"), job["overrides"])
+    with open_trainer(RunPlan(recipe, RunFolder(folder), open_inputs(recipe, RunFolder(folder))), world) as (
+        trainer,
+        _,
+    ):
         if gain := job.get("gradient_gain"):  # far past the norm at which DeepSpeed clips by default
             trainer.task = replace(trainer.task, phases=[replace(p, rows=p.rows / gain) for p in trainer.task.phases])
         if job.get("poison"):

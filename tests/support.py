@@ -1,14 +1,22 @@
 import io
+import json
 import os
 import subprocess
 import sys
 import tarfile
+import tempfile
+import time
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 from monge_dist.config.loading import flatten
+from monge_dist.config.ranks import loopback_environment
+from monge_dist.core.ragged import concatenate
 from monge_dist.core.serialization import deserialize
+from monge_dist.data.shard_reader import ShardSet
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, "-m", "monge_dist"]
@@ -21,10 +29,33 @@ def tiny(shards, *overrides):
     return [f"data.shards={shards}", *sizes.split(), "engine.kind=auto", "engine.precision=fp32", *overrides]
 
 
-def run_process(*command, timeout=240, **options):
+def run_process(*command, timeout=240, check=True, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result.stdout if check else result.stdout + result.stderr
+
+
+def wait_for(condition, explain=str, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.1)
+
+
+def run_on_ranks(count, jobs, folder):
+    """See rank_jobs.py."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    command = [sys.executable, "-m", "tests.rank_jobs", folder / "jobs.json"]
+    with tempfile.TemporaryDirectory() as meeting:
+        ranks = [
+            subprocess.Popen(command, cwd=ROOT, env=ON_CPU | loopback_environment(r, count, meeting))
+            for r in range(count)
+        ]
+        try:
+            assert [rank.wait(timeout=300) for rank in ranks] == [0] * count
+        finally:
+            for rank in ranks:
+                rank.kill()
 
 
 def last_checkpoint(run):
@@ -60,3 +91,11 @@ def encoded(image, kind="JPEG", **options):
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return buffer.getvalue()
+
+
+def photo(number):
+    return Image.fromarray(np.random.default_rng(number).integers(0, 255, (6, 5, 3), np.uint8)).resize((50, 40))
+
+
+def read(url, part):
+    return concatenate(list(ShardSet(str(url)).part(part).blocks()))

@@ -10,6 +10,8 @@ from monge_dist.data.shard_reader import ShardSet
 from monge_dist.evaluation.shapes import read_picture, shows
 from tests.support import ROOT, run_process
 
+pytestmark = pytest.mark.xdist_group("demo")
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):

@@ -4,17 +4,15 @@ Adam hides a wrongly scaled gradient from the weights, so the optimisers' moment
 """
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from monge_dist.config.ranks import loopback_environment
 from monge_dist.engines.world import World
 from tests.rank_jobs import run_job
-from tests.support import ROOT, last_checkpoint, relative_error, tiny
+from tests.support import last_checkpoint, relative_error, run_on_ranks, tiny
+
+pytestmark = pytest.mark.xdist_group("engines")
 
 ENGINES = {
     "ddp": ["engine.kind=ddp"],
@@ -48,19 +46,25 @@ def runs(tmp_path_factory, shards):
     jobs = {f"{e}-{v}": job(*ENGINES[e], **VARIANTS[v]) for e in ENGINES for v in VARIANTS}
     jobs |= {f"{e}-resumed": job(*ENGINES[e], resume=f"{e}-stopped") for e in ENGINES}
     jobs |= {f"{e}-grown": job(*ENGINES[e], resume="single-stopped") for e in ENGINES}
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-
-    command = [sys.executable, "-m", "tests.rank_jobs", folder / "jobs.json"]
-    environments = [os.environ | loopback_environment(r, 2, folder) | {"CUDA_VISIBLE_DEVICES": ""} for r in range(2)]
-    ranks = [subprocess.Popen(command, cwd=ROOT, env=environment) for environment in environments]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_on_ranks(2, jobs, folder)
     for engine in ENGINES:
         alone(f"{engine}-shrunk", resume=f"{engine}-stopped")
+        alone(f"{engine}-shrunk-stopped", resume=f"{engine}-stopped", stop_at=3)
+    jobs = {f"{e}-four": job(*ENGINES[e], resume=f"{e}-shrunk-stopped") for e in ENGINES}
+    jobs |= {f"four-{v}": job(**VARIANTS[v]) for v in ("plain", "stopped")} | {
+        "four-resumed": job(resume="four-stopped")
+    }
+    run_on_ranks(4, jobs, folder)
     return folder
+
+
+def test_ddp_on_four_ranks_resumes_bit_for_bit(runs):
+    assert_same_training(runs / "four-resumed", runs / "four-plain", 1e-30)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_goes_from_two_ranks_to_one_to_four(runs, engine):
+    assert_same_training(runs / f"{engine}-four", runs / "single-plain", 1e-4)
 
 
 def assert_same_training(found, expected, tolerance):

@@ -4,34 +4,74 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.overrides import TorchFunctionMode
 
 from monge_dist.evaluation import metrics
+from monge_dist.evaluation.estimates import Estimate, values_of
+from monge_dist.evaluation.image_metrics import frechet_distance, kernel_distance
 from monge_dist.evaluation.report import Figure, Report
 from monge_dist.evaluation.shapes import COLOURS, SHAPES, draw, read_picture
 
 
-def test_energy_distance_between_normals_has_its_closed_form():
-    torch.manual_seed(0)
-    a, b = torch.randn(2, 6000, 1)
-    between = 2 / math.sqrt(math.pi) * math.exp(-1 / 4) + math.erf(1 / 2)  # E|N(1, 2)|
-    assert metrics.energy_distance(a, b + 1) == pytest.approx(2 * between - 4 / math.sqrt(math.pi), rel=0.1)
+def test_the_energy_distance_between_half_circles_has_its_closed_form_and_an_honest_interval():
+    def half_circle(turn, seed):
+        angles = math.pi * (turn + torch.rand(400, generator=torch.Generator().manual_seed(seed)))
+        return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+    # The mean chord is 8 (π − 2) / π² within a half, and 16 / π² across.
+    exact = 2 * (16 - 8 * (math.pi - 2)) / math.pi**2
+    found = [metrics.PairedScorer(half_circle(0, seed))(half_circle(1, 100 + seed))["energy"] for seed in range(60)]
+    assert np.mean([estimate.value for estimate in found]) == pytest.approx(exact, rel=0.01)
+    spread = np.std([estimate.value for estimate in found])
+    assert np.mean([estimate.margin for estimate in found]) == pytest.approx(1.96 * spread, rel=0.25)
 
 
 def test_scores_follow_their_definitions_in_pieces_of_any_size(monkeypatch):
     monkeypatch.setattr(metrics, "_PIECE_ENTRIES", 700)
-    true = np.random.default_rng(0).normal(size=(100, 8))
-    mapped = 5 * true + 3 * np.random.default_rng(1).normal(size=(100, 8))
+    true = np.random.default_rng(0).normal(size=(150, 8))
+    mapped = 5 * true + 3 * np.random.default_rng(1).normal(size=(150, 8)) + 4
     a, b = (values / np.linalg.norm(values, axis=1, keepdims=True) for values in (mapped, true))
 
-    def distance(p, q):
-        return np.linalg.norm(p[:, None] - q, axis=2)[~np.eye(100, dtype=bool)].mean()
+    def distances(p, q):
+        return np.linalg.norm(p[:, None] - q, axis=2)
 
-    expected = {
+    def mean_distance(p, q):
+        return distances(p, q)[~np.eye(150, dtype=bool)].mean()
+
+    is_own = np.argsort(-a @ b.T, axis=1) == np.arange(150)[:, None]
+    inside = distances(a, b) <= np.sort(distances(b, b), axis=1)[:, 5]
+    expected = {f"recall_at_{k}": is_own[:, :k].sum() / 150 for k in (1, 5, 10)} | {
         "cosine": (a * b).sum(axis=1).mean(),
-        "recall_at_1": ((a @ b.T).argmax(axis=1) == np.arange(100)).mean(),
-        "energy": 2 * distance(a, b) - distance(a, a) - distance(b, b),
+        "energy": 2 * mean_distance(a, b) - mean_distance(a, a) - mean_distance(b, b),
+        "precision": inside.any(axis=1).mean(),
+        "coverage": inside.any(axis=0).mean(),
     }
-    assert metrics.paired_scores(torch.tensor(mapped), torch.tensor(true)) == pytest.approx(expected, abs=1e-5)
+    assert values_of(metrics.PairedScorer(torch.tensor(true))(torch.tensor(mapped))) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_many_pairs_never_meet_in_one_matrix(monkeypatch):
+    class Largest(TorchFunctionMode):
+        entries = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            Largest.entries = max(Largest.entries, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    monkeypatch.setattr(metrics, "MOST_COMPARED_ROWS", 500)
+    true = torch.randn(100_000, 8, generator=torch.Generator().manual_seed(0))
+    with Largest():
+        assert metrics.PairedScorer(true)(true)["recall_at_1"].value == 1
+    assert Largest.entries < 10**7
+
+
+def test_the_frechet_and_sliced_distances_of_a_shift_have_their_closed_forms():
+    a, shift = torch.randn(500, 3, generator=torch.Generator().manual_seed(0)), torch.tensor([1.0, 2, 2])
+    assert frechet_distance(a + shift, a).value == pytest.approx(9, abs=1e-3)
+    assert metrics.sliced_wasserstein(a + shift, a, 4000) == pytest.approx(3**0.5, rel=0.03)
+    assert kernel_distance(a + shift, a).value > 100 * abs(kernel_distance(a[:250], a[250:]).value)
 
 
 def test_the_pixel_rule_reads_every_shape_and_nothing_else():
@@ -46,9 +86,8 @@ def test_the_pixel_rule_reads_every_shape_and_nothing_else():
 
 def test_text_stays_text_in_the_report(tmp_path):
     text = "<script>alert(1)</script>"
-    Report(
-        text, {"fact": text}, {"ours": {"cosine": 1}}, {}, [text], [Figure("f", text, Image.new("RGB", (2, 2)))]
-    ).write(tmp_path)
+    figure = Figure("f", text, Image.new("RGB", (2, 2)))
+    Report(text, {"ours": {"cosine": Estimate(1)}}, [figure], [text], {"fact": text}, {"fid": text}).write(tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "<script>" not in page
-    assert page.count("&lt;script&gt;") == 5
+    assert page.count("&lt;script&gt;") == 6

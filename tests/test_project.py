@@ -12,7 +12,7 @@ ROWS = [
     {"tasks", "training"},
     {"objectives", "evaluation"},
     {"networks", "data", "engines"},
-    {"core"},
+    {"core", "cluster"},
     {"config"},
 ]
 

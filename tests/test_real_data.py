@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.w2 import W2Problem
-from monge_dist.evaluation.metrics import paired_scores
+from monge_dist.evaluation.metrics import PairedScorer
 from tests.support import write_tar
 
 
@@ -14,9 +14,9 @@ def test_metrics_give_the_known_figures_of_the_identity(real_data):
     texts, images = (
         torch.from_numpy(np.load(real_data / f"clip-products/test_{side}.npy")) for side in ("text", "image")
     )
-    assert paired_scores(texts, images) == pytest.approx(
-        {"cosine": 0.318, "recall_at_1": 0.184, "energy": 0.753}, abs=1e-3
-    )
+    scores = PairedScorer(images)(texts)
+    found = [scores[name].value for name in ("cosine", "recall_at_1", "energy")]
+    assert found == pytest.approx([0.318, 0.184, 0.753], abs=1e-3)
 
 
 def test_the_benchmarks_map_is_its_authors(real_data):
@@ -35,10 +35,11 @@ def test_the_pooled_recipe_beats_the_gaussian_map_on_products(real_data, cli, tm
     cli("shards", "build", *files("train"), "--unpaired", "--out", tmp_path / "shards")
     overrides = [f"data.shards={tmp_path / 'shards'}", "engine.kind=single", "train.steps=150"]
     cli("train", "embeddings", "--out", tmp_path / "run", *overrides)
-    cli("evaluate", tmp_path / "run", *files("test"))
+    cli("evaluate", tmp_path / "run", *files("test"), "evaluate.prior_steps=20")
     scores = json.loads((tmp_path / "run/report.json").read_text())["scores"]
     assert scores["ours"]["cosine"] > scores["gaussian"]["cosine"] + 0.005
-    assert scores["ours"]["energy"] < scores["gaussian"]["energy"]
+    assert scores["ours"]["energy"] < min(scores[name]["energy"] for name in ("gaussian", "kernel", "paired_prior"))
+    assert scores["paired_prior"]["cosine"] > 0.91  # ridge regression on 9,000 pairs has 0.926
 
 
 @pytest.mark.usefixtures("openai_clip")

@@ -1,6 +1,8 @@
 import io
 import json
 import shutil
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import open_clip
@@ -12,20 +14,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from monge_dist import MongeError
-from monge_dist.core.ragged import concatenate
-from monge_dist.data.photo_tars import decode_photo
-from monge_dist.data.shard_reader import ShardSet
-from monge_dist.data.shard_writer import ShardSetWriter
-from monge_dist.data.split import IMAGE, TEST, TEXT, split_rows
+from monge_dist.data import split
+from monge_dist.data.photos import decode_photo
+from monge_dist.data.shard_writer import writing_shard_set
+from monge_dist.data.split import LEFT_OUT, SOURCE, TARGET, TEST, Split
 from monge_dist.data.storage import Location
 from monge_dist.networks.clip import ClipEncoder, identify_clip
-from tests.support import encoded, write_tar
+from tests.support import encoded, photo, read, write_tar
 
 CAPTIONS = ["a cat", "wow!!! a dog !", "长城 and Ünïcode", "word " * 200, "a b c d e f g h i j k"]
-
-
-def photo(number):
-    return Image.fromarray(np.random.default_rng(number).integers(0, 255, (6, 5, 3), np.uint8)).resize((50, 40))
 
 
 def photo_members(count):
@@ -33,10 +30,6 @@ def photo_members(count):
     for number in range(count):
         members |= {f"{number:04d}.jpg": encoded(photo(number)), f"{number:04d}.txt": f"photo number {number}".encode()}
     return members
-
-
-def read(url, part):
-    return concatenate(list(ShardSet(str(url)).part(part).blocks()))
 
 
 @pytest.fixture
@@ -128,14 +121,29 @@ def test_a_cut_tar_is_refused(cli, tmp_path, tiny_clip, keep):
     assert not (tmp_path / "out").exists()
 
 
-@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)), min_size=12, max_size=60))
-def test_repeats_never_cross_the_split(pairs):
-    captions, images = np.array(pairs).T
-    parts = split_rows(captions, images, 5, seed=0)
-    assert (parts == TEST).sum() <= 5
-    assert not set(captions[parts == TEST]) & set(captions[parts != TEST])
-    assert not set(images[parts == TEST]) & set(images[parts != TEST])
-    assert not set(images[parts == TEXT]) & set(images[parts == IMAGE])
+@given(
+    st.lists(st.tuples(st.integers(0, 60), st.integers(0, 60)).filter(any), min_size=12, max_size=120), st.booleans()
+)
+def test_repeats_never_cross_the_split(rows, few_candidates):
+    hashes = np.array([*rows, *[(100 + n, 100 + n) for n in range(7)]]).T  # 0 is a side that the row lacks
+    with mock.patch.object(split, "_LEAST_CANDIDATES", 1 if few_candidates else 1000):
+        parts = Split.plan(lambda: np.array_split(hashes, 5, axis=1), 3, seed=0).parts(hashes)
+    (captions, images), trains = hashes, np.isin(parts, (SOURCE, TARGET))
+    assert (parts == TEST).sum() <= 3
+    assert not hashes[:, parts == LEFT_OUT].all(axis=0).any()
+    assert not set(captions[parts == TEST]) & set(captions[trains])
+    assert not set(images[parts == TEST]) & set(images[trains])
+    assert not set(images[parts == SOURCE]) & set(images[parts == TARGET])
+
+
+def test_a_large_set_is_halved_with_a_plan_of_bounded_size():
+    def hashes():
+        return (np.random.default_rng(n).integers(1, 2**62, (2, 100_000)) for n in range(6))
+
+    plan = Split.plan(hashes, None, seed=0)
+    counts = sum(np.bincount(plan.parts(chunk)) for chunk in hashes())
+    assert counts[TEST] == plan.test.shape[1] == 10_000
+    assert abs(counts[SOURCE] - counts[TARGET]) < 20
 
 
 def test_arrays_are_split_as_pairs_at_any_fsspec_url(cli, arrays):
@@ -220,10 +228,11 @@ def test_a_pipe_url_runs_nothing(cli, tmp_path):
 
 
 def test_of_two_builds_in_one_folder_the_first_to_finish_stays(tmp_path):
+    @contextmanager
     def build(value):
-        writer = ShardSetWriter(Location.of(tmp_path), None)
-        writer.add("image", {"image": np.full((300, 2), value, np.float16)})
-        return writer
+        with writing_shard_set(Location.of(tmp_path), None) as writer:
+            writer.add("image", {"image": np.full((3, 2), value, np.float16)})
+            yield
 
     with pytest.raises(MongeError, match="another build"), build(1), build(2):
         pass

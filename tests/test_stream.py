@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from monge_dist.core.ragged import Ragged, concatenate, rechunk, row_count
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.data.shard_writer import ShardSetWriter
+from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.storage import Location
 from monge_dist.data.stream import BatchShare, BlockStream
 
@@ -62,7 +62,7 @@ def test_a_rank_reads_its_share_of_the_blocks_and_a_resume_none_from_before():
 def test_batches_from_sorted_shards_have_the_overall_mix(tmp_path):
     shares = np.array([0.5, 0.25, 0.15, 0.1])
     classes = np.repeat(np.arange(4), (shares * 40_000).astype(int))
-    with ShardSetWriter(Location.of(tmp_path), None, block_rows=64, shard_bytes=50_000) as writer:
+    with writing_shard_set(Location.of(tmp_path), None, block_rows=64, shard_bytes=50_000) as writer:
         writer.add("image", {"image": classes[:, None].astype(np.float16)})
     part = ShardSet(str(tmp_path)).part("image")
     assert len(part.shards) > 8

@@ -53,13 +53,13 @@ def test_more_steps_go_on_from_the_checkpoint(train, tmp_path, optimizer):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, tmp_path):
     train("checkpoint.every=1")
     expected = (tmp_path / "run/map.safetensors").read_bytes()
-    older, newest = sorted((tmp_path / "run/checkpoints").iterdir())
+    *older, newest = sorted((tmp_path / "run/checkpoints").iterdir())
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
     output = train()
     assert f"{newest.name} is damaged" in output
     assert "resumed from step 3" in output
     assert (tmp_path / "run/map.safetensors").read_bytes() == expected
-    for file in (older, newest):
+    for file in (*older, newest):
         file.write_bytes(b"")
     assert "every checkpoint" in train(fails=True)
 
@@ -133,16 +133,17 @@ def test_credentials_stay_out_of_the_saved_recipe():
 @pytest.mark.parametrize("recipe", sorted(file.stem for file in (ROOT / "launch").glob("*.toml")))
 def test_shipped_recipes_parse(recipe):
     tables = tomllib.loads((ROOT / "launch" / f"{recipe}.toml").read_text())
-    assert load_recipe(recipe, ["data.shards=x"] * (tables["task"] == "text_to_image")).task == tables["task"]
+    data = {"text_to_image": ["shards"], "inpainting": ["shards"], "lighting": ["source", "target"]}
+    assert load_recipe(recipe, [f"data.{key}=x" for key in data.get(tables["task"], [])]).task == tables["task"]
 
 
 def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
     from monge_dist.data.shard_reader import ShardSet
-    from monge_dist.evaluation.metrics import paired_scores
+    from monge_dist.evaluation.metrics import PairedScorer
 
     train("map.kind=mlp")
     run, pairs = tmp_path / "run", ShardSet(str(shards)).part("test").read_block(0)
-    cli("evaluate", run)
+    cli("evaluate", run, "evaluate.prior_steps=5")
     scores = json.loads((run / "report.json").read_text())["scores"]
     assert scores["identity"]["energy"] > 10 * abs(scores["gaussian"]["energy"])
 
@@ -150,7 +151,8 @@ def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
     for source in (tmp_path / "x.npy", shards):
         cli("apply", run, source, "--out", tmp_path / "y.npy")
         mapped, true = torch.tensor(np.load(tmp_path / "y.npy")), torch.tensor(pairs["image"]).float()
-        assert paired_scores(mapped, true) == pytest.approx(scores["ours"], abs=1e-5)
+        for name, estimate in PairedScorer(true)(mapped).items():
+            assert estimate.value == pytest.approx(scores["ours"][name], abs=1e-5)
         assert float(mapped.norm(dim=1).mean()) == pytest.approx(float(true.norm(dim=1).mean()), rel=0.1)
 
     np.save(tmp_path / "x.npy", pairs["text"][:, 1:])

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from monge_dist.cli import shards
-from monge_dist.config.errors import MongeError, errors_as_messages
-from monge_dist.config.signals import STOPPED_EXIT_CODE
+from monge_dist.cli import cluster, shards
+from monge_dist.cli.options import NewRun, Nproc, Overrides, RecipeName, Run, Workers
+from monge_dist.config.errors import errors_as_messages, redact
+from monge_dist.config.signals import STOPPED_EXIT_CODE, warnings_held_back
 
 if TYPE_CHECKING:
     from monge_dist.run.plan import RunPlan
@@ -24,21 +25,16 @@ app = Typer(
 )
 app.add_typer(shards.app, name="shards")
 
-Run = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
-NewRun = Annotated[str, Option("--out", metavar="RUN", help="The run folder. The same command again resumes.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to override.")]
-Nproc = Annotated[
-    int | None,
-    Option(min=1, metavar="N", help="Ranks to start.", show_default="1, or under DDP and DeepSpeed one per GPU"),
-]
 Weights = Annotated[str | None, Option(metavar="W", help="Row weights: a column's name, or a one-column table.")]
-Decoder = Annotated[str | None, Option(metavar="FOLDER", help="The decoder.", show_default="the recipe's")]
+Decoder = Annotated[
+    str | None, Option(metavar="NAME", help="The decoder's folder or hub name.", show_default="the recipe's")
+]
 
 
 @app.command()
 def demo(out: NewRun = "runs/demo", overrides: Overrides = None, nproc: Nproc = None) -> None:
     """Run the whole text-to-image pipeline in miniature, with no network."""
-    from monge_dist.run.train import gpu_count
+    from monge_dist.run.launcher import gpu_count
 
     train("launch/demo", out, overrides, nproc or min(2, gpu_count() or 2))
     evaluate(out)
@@ -52,8 +48,9 @@ def demo(out: NewRun = "runs/demo", overrides: Overrides = None, nproc: Nproc = 
 
 
 @app.command()
+@warnings_held_back()
 def train(
-    recipe: Annotated[str, Argument(help="A TOML file, or the name of a shipped recipe.")],
+    recipe: RecipeName,
     out: NewRun,
     overrides: Overrides = None,
     nproc: Nproc = None,
@@ -68,10 +65,12 @@ def train(
     from monge_dist.run.plan import RunPlan
     from monge_dist.run.preflight import open_inputs
 
-    _run(RunPlan(resolved, RunFolder(out), open_inputs(resolved), started), nproc)
+    folder = RunFolder(out)
+    _run(RunPlan(resolved, folder, open_inputs(resolved, folder), started), nproc)
 
 
 @app.command()
+@warnings_held_back()
 def fit(
     source: Annotated[str, Argument(help="Samples, one per row: .npy, .safetensors, .parquet, .csv or .tsv.")],
     target: Annotated[str, Argument(help="Samples of the other distribution. They are not paired with the source's.")],
@@ -104,22 +103,21 @@ def _run(plan: "RunPlan", nproc: int | None) -> None:
 @app.command()
 def evaluate(
     run: Run,
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="The recipe's evaluate.* and decoder.* keys.")
+    ] = None,
     decoder: Decoder = None,
     text_emb: Annotated[str | None, Option(metavar="FILE", help="Score these pairs, with --image-emb.")] = None,
     image_emb: Annotated[str | None, Option(metavar="FILE", help="The true images of --text-emb's rows.")] = None,
+    nproc: Workers = None,
 ) -> None:
     """Score a run on held-out rows, and write RUN/report.json and RUN/report.html."""
-    if bool(text_emb) != bool(image_emb):
-        raise MongeError("--text-emb and --image-emb go together")
+    from monge_dist.config.loading import parse_overrides
+    from monge_dist.run import evaluate
     from monge_dist.run.folder import RunFolder
 
-    folder = RunFolder(run)
-    folder.read_recipe()  # a wrong path is refused before the slow imports
-
-    from monge_dist.run import evaluate
-
-    print(evaluate.evaluate(folder, decoder, (text_emb, image_emb) if text_emb and image_emb else None))
-    print(f"report: {folder.path / 'report.html'}")
+    options = _stated({"decoder.name": decoder, "evaluate.text_emb": text_emb, "evaluate.image_emb": image_emb})
+    evaluate.evaluate(RunFolder(run), parse_overrides(overrides or []) | options, nproc)
 
 
 @app.command()
@@ -128,26 +126,49 @@ def generate(
     captions: Annotated[list[str], Argument(metavar="CAPTION...")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the PNG files go.")],
     decoder: Decoder = None,
-    seed: Annotated[int, Option(min=0, max=2**32, help="Of the decoder's noise.")] = 0,
+    seed: Annotated[int | None, Option(help="Of the decoder's noise.", show_default="0")] = None,
+    samples: Annotated[int | None, Option(metavar="N", help="Pictures for each caption.", show_default="1")] = None,
+    guidance: Annotated[float | None, Option(metavar="SCALE", help="Classifier-free guidance.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Denoising steps.")] = None,
+    size: Annotated[int | None, Option(metavar="PIXELS", help="The pictures' side.")] = None,
 ) -> None:
     """Turn captions into pictures. The first use downloads the run's CLIP model."""
-    from monge_dist.run import generate
     from monge_dist.run.folder import RunFolder
 
-    for path in generate.generate(RunFolder(run), captions, out, decoder, seed):
+    (folder := RunFolder(run)).read_recipe()  # a wrong path is refused before the slow imports
+
+    from monge_dist.run import generate
+
+    options = {"name": decoder, "seed": seed, "samples": samples, "guidance": guidance, "steps": steps, "size": size}
+    for path in generate.generate(folder, captions, out, _stated({f"decoder.{k}": v for k, v in options.items()})):
         print(path)
+
+
+def _stated(options: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in options.items() if value is not None}
 
 
 @app.command()
 def apply(
-    run: Annotated[str, Argument(metavar="RUN", help="A run folder, or an exported map.")],
-    source: Annotated[str, Argument(metavar="INPUT", help="A table; for text to image, also shards or captions.txt.")],
-    out: Annotated[str, Option(metavar="FILE", help="Ends in .npy, .safetensors, .parquet, .csv or .tsv.")],
+    run: Annotated[str, Argument(metavar="RUN", help="A run folder, an exported map or a checkpoint.")],
+    source: Annotated[
+        str, Argument(metavar="INPUT", help="A table, shards or captions.txt; for lighting and inpainting, images.")
+    ],
+    out: Annotated[
+        str, Option(metavar="FILE", help="Ends in .npy, .safetensors, .parquet, .csv or .tsv; for images, a folder.")
+    ],
+    masks: Annotated[
+        str | None, Option(metavar="PATH", help="For inpainting: one mask, or a folder of them. White is the hole.")
+    ] = None,
 ) -> None:
-    """Map stored rows: the same rows in the same order, in the target's units."""
+    """Map your own files: the same rows in the same order, in the target's units."""
     from monge_dist.run import apply
 
-    print(f"wrote {apply.apply(run, source, out)} rows to {out}")
+    print(f"wrote {apply.apply(run, source, out, masks)} to {redact(out)}")
+
+
+for command in (cluster.submit, cluster.status, cluster.check):
+    app.command()(command)
 
 
 def main() -> None:

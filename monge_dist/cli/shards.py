@@ -1,47 +1,127 @@
 """The `shards` commands."""
 
+import re
+import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from monge_dist.cli.options import DryRun, Workers
 from monge_dist.config.errors import MongeError
 
-app = Typer(help="Build, describe and check WebDataset shards of CLIP encodings.", no_args_is_help=True)
+app = Typer(help="Build, describe and check WebDataset shards.", no_args_is_help=True)
 
 ShardsUrl = Annotated[str, Argument(metavar="URL", help="A shard set: a folder or an fsspec URL.")]
+_SLURM_OPTIONS = re.compile(r"--(site|tasks|logs)(=.*)?", re.DOTALL)
 
 
 @app.command()
 def build(
-    out: Annotated[str, Option(metavar="URL", help="A new or empty folder, or an fsspec URL.")],
+    out: Annotated[
+        str, Option(metavar="URL", help="A new or empty folder, or an fsspec URL. The same command resumes.")
+    ],
     inputs: Annotated[
-        list[str] | None, Argument(metavar="[INPUT]...", help="img2dataset tars: files, folders or patterns.")
+        list[str] | None,
+        Argument(metavar="[INPUT]...", help="Tars, Parquet files, image or embedding folders, or patterns of them."),
     ] = None,
     text_emb: Annotated[str | None, Option(metavar="FILE", help="Pooled text embeddings, one per row.")] = None,
-    captions: Annotated[str | None, Option(metavar="FILE", help="Captions, one per line, to be encoded.")] = None,
-    image_emb: Annotated[str | None, Option(metavar="FILE", help="Raw image embeddings, one per row.")] = None,
-    unpaired: Annotated[bool, Option("--unpaired", help="The two files are independent sets, not pairs.")] = False,
+    captions: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Captions, one per line; or a table of INPUT's file names and captions."),
+    ] = None,
+    image_emb: Annotated[str | None, Option(metavar="FILE", help="Image embeddings, one per row.")] = None,
+    unpaired: Annotated[bool, Option("--unpaired", help="The texts and the images are independent sets.")] = False,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME", help="A TOML file of these options, or one in shards/.")
+    ] = None,
     clip: Annotated[str | None, Option(metavar="NAME", help="An open_clip model.", show_default="ViT-L-14")] = None,
     pretrained: Annotated[str | None, Option(metavar="TAG", help="Its weights.", show_default="openai")] = None,
+    tokens: Annotated[
+        str | None,
+        Option(
+            metavar="KIND",
+            help="Keep the captions' token `encodings`, their `ids`, or `none`.",
+            show_default="encodings; none where text embeddings are given",
+        ),
+    ] = None,
+    field: Annotated[
+        list[str] | None, Option(metavar="KIND=NAME", help="A tar's member for text, tokens, image or caption.")
+    ] = None,
+    pixels: Annotated[int | None, Option(metavar="SIDE", help="Store squares of this size, for inpainting.")] = None,
+    grey: Annotated[bool, Option("--grey", help="With --pixels: one channel.")] = False,
     held_out: Annotated[
         int | None, Option(min=0, metavar="N", help="Pairs to hold out.", show_default="a tenth, at most 10,000")
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Decides the split.")] = 0,
+    test: Annotated[list[str] | None, Option(metavar="INPUT", help="Hold out these pairs instead.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Decides the split.", show_default="0")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the shard set that is in --out.")] = False,
+    nproc: Workers = None,
+    site: Annotated[str | None, Option(metavar="PROFILE", help="Queue the build on Slurm, as a job array.")] = None,
+    tasks: Annotated[int, Option(min=1, metavar="N", help="With --site: the array's size.")] = 16,
+    logs: Annotated[Path, Option(metavar="DIR", help="With --site: for scripts and logs.")] = Path("build-logs"),
+    dry_run: DryRun = False,
+    stage: Annotated[str | None, Option(metavar="NAME", help="Do only `scan` or `encode`, for --task.")] = None,
+    task: Annotated[
+        str, Option(metavar="I/N", envvar="MONGE_DIST_BUILD_TASK", help="With --stage: share I of N, counted from 0.")
+    ] = "0/1",
 ) -> None:
-    """Encode captions and photos, and split them into text, image and held-out parts."""
-    from monge_dist.run.build import BuildOptions, build_from_arrays, build_from_photos
+    """Encode captions and photos, and split them into two training sides and held-out pairs."""
+    from monge_dist.config.build import BuildSpec
+    from monge_dist.config.loading import find_file, override, parse, parse_overrides, read_toml
 
-    options = BuildOptions(out, clip, pretrained, held_out, seed, overwrite)
-    if unpaired and held_out:
-        raise MongeError("--held-out needs pairs, and --unpaired says that there are none")
-    if inputs and not (text_emb or captions or image_emb or unpaired):
-        build_from_photos(inputs, options)
-    elif not inputs and image_emb and bool(text_emb) != bool(captions):
-        build_from_arrays(text_emb or captions or "", bool(captions), image_emb, unpaired, options)
+    stated = {
+        "inputs": inputs or None,
+        "test": test or None,
+        "text_emb": text_emb,
+        "captions": captions,
+        "image_emb": image_emb,
+        "unpaired": unpaired or None,
+        "fields": parse_overrides(field or []),
+        "clip": clip,
+        "pretrained": pretrained,
+        "tokens": tokens,
+        "pixels": pixels,
+        "grey": grey or None,
+        "held_out": held_out,
+        "seed": seed,
+    }
+    tables = read_toml(find_file(recipe, "shards")) if recipe else {}
+    spec = parse(BuildSpec, override(tables, {key: value for key, value in stated.items() if value is not None}))
+    share = re.fullmatch(r"(\d+)/(\d+)", task)
+    if stage not in (None, "scan", "encode") or not share or int(share[1]) >= int(share[2]):
+        raise MongeError("--stage is scan or encode, and --task is I/N with I from 0 to N - 1")
+    if (dry_run and not site) or (site and (nproc or stage)) or (task != "0/1" and not stage):
+        raise MongeError(
+            "--dry-run needs --site, --task needs --stage, and --site goes with neither --nproc nor --stage"
+        )
+
+    from monge_dist.run import build
+
+    if site:
+        _queue(site, min(tasks, len(build.plan_build(spec, out, overwrite).units)), logs.absolute(), dry_run)
+    elif stage:
+        getattr(build.plan_build(spec, out, overwrite), stage)(int(share[1]), int(share[2]))
     else:
-        raise MongeError("give either tars as INPUT, or --image-emb with one of --text-emb and --captions")
-    inspect(out)
+        build.build(spec, out, overwrite, nproc)
+        inspect(out)
+
+
+def _queue(site: str, tasks: int, logs: Path, dry_run: bool) -> None:
+    from monge_dist.config.site import load_site
+    from monge_dist.run.submit import build_jobs, submit_chain
+
+    words, kept = iter(sys.argv[1:]), []
+    for word in words:
+        if option := _SLURM_OPTIONS.fullmatch(word):
+            option[2] or next(words)
+        elif word != "--dry-run":
+            kept.append(word)
+    jobs, profile = build_jobs(kept, tasks, logs), load_site(site)
+    if dry_run:
+        print("\n".join(job.script(profile) for job in jobs), end="")
+    else:
+        submit_chain(jobs, profile)
 
 
 @app.command()
@@ -54,15 +134,19 @@ def inspect(url: ShardsUrl, as_json: Annotated[bool, Option("--json", help="Prin
     if as_json:
         print(manifest.model_dump_json(indent=1))
         return
-    print(f"{shards.folder}: format version {manifest.format_version}, CLIP model {manifest.clip or 'not stated'}")
+    pixels = manifest.pixels and "pixels " + " × ".join(map(str, manifest.pixels))
+    content = pixels or f"CLIP model {manifest.clip or 'not stated'}"
+    print(f"{shards.folder}: format version {manifest.format_version}, {content}")
     for name, part in manifest.parts.items():
         megabytes = sum(shard.size for shard in part.shards) / 1e6
         sizes = f"{part.rows:>9} rows {len(part.shards):>4} shards {megabytes:>9.1f} MB"
-        print(f"  {name:<5} {sizes}  {', '.join(part.fields)}".rstrip())
-    print("  widths: " + ", ".join(f"{field} {width}" for field, width in manifest.widths.items()))
-    print("  mean norms: " + ", ".join(f"{field} {norm:.3g}" for field, norm in manifest.norms.items()))
-    for cause, count in manifest.skipped.items():
-        print(f"  skipped {count}: {cause}")
+        print(f"  {name:<6} {sizes}  {', '.join(part.fields)}".rstrip())
+    if not pixels:
+        print("  widths: " + ", ".join(f"{field} {width}" for field, width in manifest.widths.items()))
+        print("  mean norms: " + ", ".join(f"{field} {norm:.3g}" for field, norm in manifest.norms.items()))
+    for verb, counts in (("skipped", manifest.skipped), ("changed", manifest.changed)):
+        for cause, count in counts.items():
+            print(f"  {verb} {count}: {cause}")
 
 
 @app.command()
@@ -73,5 +157,4 @@ def verify(url: ShardsUrl) -> None:
     shards = ShardSet(url)
     if faults := shards.verify():
         raise MongeError("\n".join(faults))
-    parts = shards.manifest.parts.values()
-    print(f"ok: {sum(len(part.shards) for part in parts)} shards, {sum(part.rows for part in parts)} rows")
+    print(f"ok: {len(shards.manifest.shards)} shards, {sum(shard.rows for shard in shards.manifest.shards)} rows")

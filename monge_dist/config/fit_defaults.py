@@ -35,7 +35,7 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
         "checkpoint": {"every": 2000},
         "log": {"every": 50},
     }
-    if objective != "two_way":
+    if objective in ("saddle", "wasserstein_gan"):
         tables["map"] = network | {"lr": round(lr / 4, 5), "updates": 2}
         tables["potential"] = network | {"lr": round(lr / 6, 5), "batches": 2}
         tables["train"] |= {"steps": round(steps / 2), "batch": batch // 2}

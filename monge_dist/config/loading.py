@@ -14,6 +14,8 @@ from monge_dist.config.recipe import RECIPE_TYPES, Recipe
 
 Model = TypeVar("Model", bound=BaseModel)
 
+LR_EXPONENT = 0.5  # of the batch size, as `python -m benchmarks.pooled batch` measures it
+
 
 def find_file(name: str, folder: str) -> Path:
     """A path, or the name of a TOML file in one of the project's folders."""
@@ -34,7 +36,15 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    return parse_recipe(override(read_toml(find_file(name, "launch")), parse_overrides(overrides)))
+    stated = dict(flatten(parse_overrides(overrides)))
+    tables = override(read_toml(find_file(name, "launch")), stated)
+    recipe = parse_recipe(tables)
+    growth = recipe.train.batch / (recipe.train.base_batch or recipe.train.batch)
+    if growth <= 1:
+        return recipe
+    rates = {"map.lr": recipe.map.lr, "potential.lr": recipe.potential.lr}
+    scaled = {key: float(f"{rate * growth**LR_EXPONENT:.3g}") for key, rate in rates.items() if key not in stated}
+    return parse_recipe(override(tables, scaled))
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
@@ -111,7 +121,13 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def public_values(recipe: Recipe) -> dict[str, Any]:
     """Every key that is set, with no credentials in it."""
     values = flatten(recipe.model_dump(mode="json", exclude_none=True))
-    return {key: redact(value) if isinstance(value, str) else value for key, value in values}
+    return {key: _without_credentials(value) for key, value in values}
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_credentials, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def to_toml(recipe: Recipe) -> str:

@@ -1,6 +1,7 @@
 """Paths and URLs as recipes spell them."""
 
 import os
+import re
 from pathlib import Path
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
@@ -26,3 +27,9 @@ def absolute(url: str) -> str:
         if "://" in url or url.startswith((_BUILTIN, EXAMPLE, IN_MEMORY))
         else os.path.abspath(os.path.expanduser(url))
     )
+
+
+def absolute_unless_on_hub(name: str) -> str:
+    """`owner/model` is a name on the Hugging Face hub, unless it begins with a folder that is here."""
+    is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.isdir(name.partition("/")[0])
+    return name if is_on_hub else absolute(name)

@@ -2,13 +2,34 @@
 
 import os
 import socket
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from monge_dist.config.errors import redact
 
 RENDEZVOUS_VARIABLE = "MONGE_DIST_RENDEZVOUS"
+FAULT_FILE_VARIABLE = "MONGE_DIST_FAULT_FILE"
 
 
 def launched_ranks() -> int | None:
     """The number of ranks, if a launcher such as torchrun started this process as one of them."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+def is_main_process() -> bool:
+    return launched_ranks() is None or os.environ["RANK"] == "0"
+
+
+def abort(fault: str) -> NoReturn:
+    """End this rank at once, from any thread. Our launcher reports the first fault: later ones follow from it."""
+    if file := os.environ.get(FAULT_FILE_VARIABLE):
+        with suppress(FileExistsError), open(file, "x") as report:
+            report.write(fault)
+    else:
+        print(f"error: {redact(fault)}", file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(1)
 
 
 def loopback_environment(rank: int, ranks: int, folder: str) -> dict[str, str]:

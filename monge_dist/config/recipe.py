@@ -4,51 +4,60 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from monge_dist.config.specs import (
-    ArrayDataSpec,
-    CheckpointSpec,
-    CostSpec,
-    DecoderSpec,
-    EngineSpec,
-    LogSpec,
-    NetworkSpec,
-    OptimizerSpec,
-    ShardDataSpec,
-    Spec,
-    StartSpec,
-    TrainSpec,
-)
+from monge_dist.config import specs
+
+_STORAGE_KEYS = (
+    "data.shards",
+    "data.skip_budget",
+    "data.cache",
+    "data.cache_gb",
+)  # shards may move: their content is compared
 
 
-class Recipe(Spec):
+class Recipe(specs.Spec):
     """What every task's recipe holds."""
 
-    SAFE_CHANGES: ClassVar[tuple[str, ...]] = ("train.steps", "train.accumulate", "checkpoint.", "log.", "engine.")
+    SAFE_CHANGES: ClassVar[tuple[str, ...]] = (
+        "train.steps",
+        "train.accumulate",
+        "checkpoint.",
+        "log.",
+        "engine.",
+        "evaluate.",
+    )
     """Keys that may differ when a run resumes."""
 
+    MAP_KINDS: ClassVar[tuple[str, ...]] = specs.VECTOR_KINDS
+    POTENTIAL_KINDS: ClassVar[tuple[str, ...]] = specs.VECTOR_KINDS
+
     task: str
-    """`text_to_image` or `arrays`."""
-    map: NetworkSpec = NetworkSpec()
-    potential: NetworkSpec = NetworkSpec()
-    start: StartSpec = StartSpec()
-    train: TrainSpec = TrainSpec()
-    optimizer: OptimizerSpec = OptimizerSpec()
-    engine: EngineSpec = EngineSpec()
-    checkpoint: CheckpointSpec = CheckpointSpec()
-    log: LogSpec = LogSpec()
+    """`text_to_image`, `arrays`, `gradient_field`, `lighting`, `inpainting` or `population`."""
+    map: specs.NetworkSpec = specs.NetworkSpec()
+    potential: specs.NetworkSpec = specs.NetworkSpec()
+    start: specs.StartSpec = specs.StartSpec()
+    train: specs.TrainSpec = specs.TrainSpec()
+    optimizer: specs.OptimizerSpec = specs.OptimizerSpec()
+    engine: specs.EngineSpec = specs.EngineSpec()
+    checkpoint: specs.CheckpointSpec = specs.CheckpointSpec()
+    log: specs.LogSpec = specs.LogSpec()
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if self.potential.kind == "transformer":
-            raise ValueError("potential.kind cannot be transformer: the potential reads one vector")
+        for name, kinds in (("map", self.MAP_KINDS), ("potential", self.POTENTIAL_KINDS)):
+            if (kind := getattr(self, name).kind) not in kinds:
+                raise ValueError(
+                    f"{name}.kind={kind} does not suit the task {self.task}; choose from {', '.join(kinds)}"
+                )
         if self.engine.zero_stage and self.engine.kind != "deepspeed":
             raise ValueError(f"engine.zero_stage={self.engine.zero_stage} needs engine.kind=deepspeed")
         if self.engine.zero_stage and self.optimizer.kind == "soap":
             raise ValueError("optimizer.kind=soap needs engine.zero_stage=0, or choose optimizer.kind=adamw")
         return self
 
-    def check_ranks(self, ranks: int) -> str | None:
+    def check_ranks(self, ranks: int, on_gpus: bool) -> str | None:
         """What keeps this recipe from running on so many ranks, if anything does."""
+        if self.engine.precision == "fp16" and not on_gpus:
+            return "engine.precision=fp16 needs a GPU; choose auto, bf16 or fp32"
         if ranks > 1 and self.engine.kind == "single":
             return f"engine.kind=single cannot run on {ranks} ranks; choose ddp or deepspeed"
         if self.train.batch < ranks * self.train.accumulate:
@@ -59,32 +68,94 @@ class Recipe(Spec):
 
 
 class TextToImageRecipe(Recipe):
-    # The shards may move: their content is compared instead.
-    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, "data.shards", "decoder.")
+    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, *_STORAGE_KEYS, "decoder.")
+    MAP_KINDS = (*specs.VECTOR_KINDS, "transformer")
 
     task: Literal["text_to_image"]
-    data: ShardDataSpec
-    decoder: DecoderSpec = DecoderSpec()
+    data: specs.ShardDataSpec
+    decoder: specs.DecoderSpec = specs.DecoderSpec()
+    log: specs.PictureLogSpec = specs.PictureLogSpec()
+    evaluate: specs.PairedEvaluateSpec = specs.PairedEvaluateSpec()
 
 
-class ArraysRecipe(Recipe):
-    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, "data.source", "data.target")
+class VectorRecipe(Recipe):
+    """For tasks that come down to two sets of vectors in memory."""
 
-    task: Literal["arrays"]
-    objective: Literal["saddle", "two_way", "wasserstein_gan"] = "saddle"
-    """`two_way` learns the map and its inverse as gradients, from the `map` table alone. The GAN ignores the cost."""
+    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, "data.source", "data.target", "data.source_weights", "data.target_weights")
+    MAP_KINDS = (*specs.VECTOR_KINDS, *specs.MONOTONE_KINDS)
+
+    objective: Literal["saddle", "two_way", "likelihood", "wasserstein_gan"] = "saddle"
+    """`two_way` learns the map and its inverse as gradients, from the `map` table alone. `likelihood` fits a density to
+    the target, and a monotone network to that. The GAN ignores the cost."""
     reply_penalty: float = Field(3, ge=0)
     """For `saddle`: weight of a term in the potential's loss that makes up for the map's lag. 0 is the plain scheme."""
-    data: ArrayDataSpec
-    cost: CostSpec = CostSpec()
+    components: int = Field(1, gt=0)
+    """For `likelihood`: Gaussians in the target's density."""
+    data: specs.VectorDataSpec
+    cost: specs.CostSpec = specs.CostSpec()
 
     @model_validator(mode="after")
     def _objective_fits(self) -> Self:
-        if self.map.kind == "transformer":
-            raise ValueError("map.kind=transformer reads token encodings; use a text-to-image recipe")
+        is_monotone = self.map.kind in specs.MONOTONE_KINDS
         if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine"):
             raise ValueError(f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}")
+        if is_monotone and (self.cost.name.lower() != "quadratic" or self.objective not in ("saddle", "likelihood")):
+            raise ValueError(f"map.kind={self.map.kind} needs the quadratic cost, and objective saddle or likelihood")
+        if self.objective == "likelihood" and not is_monotone:
+            raise ValueError(f"objective=likelihood needs a map.kind of {', '.join(specs.MONOTONE_KINDS)}")
         return self
 
 
-RECIPE_TYPES: dict[str, type[Recipe]] = {"text_to_image": TextToImageRecipe, "arrays": ArraysRecipe}
+class ArraysRecipe(VectorRecipe):
+    task: Literal["arrays"]
+    data: specs.ArrayDataSpec
+
+
+class LightingRecipe(VectorRecipe):
+    task: Literal["lighting"]
+    data: specs.PhotoDataSpec
+
+
+class GradientFieldRecipe(Recipe):
+    MAP_KINDS = specs.MONOTONE_KINDS
+
+    task: Literal["gradient_field"]
+    data: specs.Spec = specs.Spec()
+    evaluate: specs.ComparisonSpec = specs.ComparisonSpec()
+
+
+class InpaintingRecipe(Recipe):
+    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, *_STORAGE_KEYS)
+    MAP_KINDS = POTENTIAL_KINDS = ("conv",)
+
+    task: Literal["inpainting"]
+    alpha: float = Field(1e4, ge=0)
+    """The weight of the masked cost."""
+    reconstruction: float = Field(0, ge=0)
+    """Weight of the map's error in holes cut into the intact images, which needs no pairs. 0 is the plain scheme."""
+    smoothness: float = Field(0, ge=0)
+    """Weight of the potential's squared slope in its loss. 0 is the plain scheme."""
+    data: specs.PixelDataSpec
+    evaluate: specs.EvaluateSpec = specs.EvaluateSpec()
+
+
+class PopulationRecipe(Recipe):
+    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, "data.source", "data.land")
+
+    task: Literal["population"]
+    objective: Literal["best_reply", "saddle"] = "best_reply"
+    """`best_reply` searches the land for each point's best reply to the potential. `saddle` is the plain scheme."""
+    damping: float = Field(0.99, gt=0, le=1)
+    """λ in the cost arccos(λ · cosine)."""
+    data: specs.GlobeDataSpec = specs.GlobeDataSpec()
+    evaluate: specs.ExactTransportSpec = specs.ExactTransportSpec()
+
+
+RECIPE_TYPES: dict[str, type[Recipe]] = {
+    "text_to_image": TextToImageRecipe,
+    "arrays": ArraysRecipe,
+    "gradient_field": GradientFieldRecipe,
+    "lighting": LightingRecipe,
+    "inpainting": InpaintingRecipe,
+    "population": PopulationRecipe,
+}

@@ -7,6 +7,20 @@ from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: the same command will go on from where this one stopped
+STOP_FILE_VARIABLE = "MONGE_DIST_STOP_FILE"  # a file whose existence means the same
+
+
+@contextmanager
+def warnings_held_back() -> Iterator[None]:
+    """A scheduler's signal waits until `on_stop_signal` is ready for it. Ctrl-C still acts at once."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1))
+    try:
+        yield
+    finally:
+        if signal.sigpending() & set(STOP_SIGNALS):
+            with on_stop_signal(lambda _: None):  # the command is ending anyway, with its own exit code
+                pass
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager

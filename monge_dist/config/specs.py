@@ -1,14 +1,19 @@
 """The tables of a recipe. `docs/recipe-keys.md` is generated from these types."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from monge_dist.config.paths import absolute
+from monge_dist.config.paths import absolute, absolute_unless_on_hub
 
 Url = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+Urls = Url | Annotated[list[Url], Field(min_length=1)]
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(absolute_unless_on_hub)]
+MemberName = Annotated[str, AfterValidator(lambda name: name.lstrip(".").lower())]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+VECTOR_KINDS = ("mlp", "skip", "gated")
+MONOTONE_KINDS = ("cmgn", "mmgn", "icnn", "icgn")
 
 
 class Spec(BaseModel):
@@ -18,18 +23,23 @@ class Spec(BaseModel):
 
 
 class NetworkSpec(Spec):
-    kind: Literal["mlp", "skip", "gated", "transformer"] = "mlp"
-    """`mlp`; `skip`, whose every layer also sees the input; `gated` residual blocks; or a `transformer` on tokens."""
+    kind: Literal["mlp", "skip", "gated", "transformer", "cmgn", "mmgn", "icnn", "icgn", "conv"] = "mlp"
+    """`mlp`; `skip`, whose every layer also sees the input; `gated` residual blocks; a `transformer` on tokens; the
+    gradients of convex functions `cmgn`, `mmgn`, `icnn` and `icgn`; or `conv` for images, a U-Net as the map."""
     width: int = Field(256, gt=0)
     """Width of the hidden layers."""
     layers: int = Field(2, gt=0)
-    """Hidden layers, or blocks."""
+    """Hidden layers, blocks, modules, or levels of resolution."""
     feed_forward: float = Field(2, gt=0)
     """Inner width of a block's gated feed-forward layer, as a multiple of `width`."""
     heads: int = Field(4, gt=0)
     """Attention heads. They share one key and one value."""
     head_width: int = Field(64, gt=0, le=256, multiple_of=8)
     """Width of each head."""
+    frequency: float = Field(0, ge=0)
+    """If set, a network on vectors also sees waves of up to this many radians per unit."""
+    patch: Literal[1, 2, 4] = 1
+    """`conv` works on squares of this side, which saves most of its arithmetic."""
     lr: float = Field(1e-3, gt=0)
     """Peak learning rate."""
     updates: int = Field(1, gt=0)
@@ -54,6 +64,8 @@ class TrainSpec(Spec):
     """Decides the first weights, the order of the samples and the noise."""
     batch: int = Field(256, gt=0)
     """Rows in a batch, over all ranks."""
+    base_batch: int | None = Field(None, gt=0, exclude=True)
+    """The batch that the recipe's learning rates suit. A larger one scales those that you do not override."""
     accumulate: int = Field(1, gt=0)
     """Pieces into which each rank cuts its share of an update, to save memory."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -83,14 +95,18 @@ class EngineSpec(Spec):
     precision: Precision = "fp32"
     """Of the matrix products: `fp32`, `bf16`, `fp16` on a GPU, or `auto`: bf16 where the hardware has it."""
     timeout: float = Field(600, gt=0)
-    """Seconds that a rank waits for the others before it ends the job."""
+    """Seconds without progress after which a job of several ranks ends, and names the rank that is to blame."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits every time. It matters on GPUs, where it costs speed."""
 
 
 class CheckpointSpec(Spec):
     every: int = Field(500, gt=0)
     """Rounds between checkpoints."""
     keep: int = Field(2, gt=0)
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. The best one stays too."""
+    url: Url | None = None
+    """A folder or fsspec URL for this run's checkpoints alone. Unset, `checkpoints` in the run folder."""
 
 
 class LogSpec(Spec):
@@ -100,23 +116,145 @@ class LogSpec(Spec):
     """Rounds between held-out scores."""
 
 
-class ShardDataSpec(Spec):
-    shards: Url
-    """The shard set: a folder or an fsspec URL."""
+class PictureLogSpec(LogSpec):
+    pictures: bool = True
+    """Log a small grid with the scores. It loads the decoder on the first rank."""
+    images: int = Field(0, ge=0)
+    """Held-out captions to decode for the image metrics, each time."""
+
+
+class FieldNames(Spec):
+    text: MemberName = "text.npy"
+    """In tars with one row for each sample: the member that holds the pooled text embedding."""
+    tokens: MemberName = "tokens.npy"
+    """The token encodings, if there are any."""
+    image: MemberName = "image.npy"
+    """The image embedding."""
+    caption: MemberName = "txt"
+    """The caption, if there is one."""
+
+
+class StreamedDataSpec(Spec):
+    mix_blocks: int = Field(64, gt=0)
+    """Least number of blocks, from all over the set, that each batch mixes."""
+    skip_budget: int = Field(0, ge=0)
+    """How many missing, cut or corrupt shards may be passed over. Other rows stand in for their damaged blocks."""
+    cache: str | None = None
+    """A folder on each node's own disk for copies of the shards. Variables such as `$TMPDIR` are read on the node."""
+    cache_gb: float = Field(100, gt=0)
+    """The most that `cache` holds."""
+
+
+class ShardDataSpec(StreamedDataSpec):
+    shards: Urls
+    """A shard set's folder or fsspec URL, or tars with one row for each sample: a folder, a pattern or a list."""
+    fields: FieldNames = FieldNames()
     noise: float = Field(0.2, ge=0)
     """Gaussian noise on the pooled text embeddings, as a multiple of their spread. It gives the source a density."""
     target_noise: float = Field(0, ge=0)
     """The same on the image embeddings. It keeps the potential from learning them by heart."""
-    mix_blocks: int = Field(64, gt=0)
-    """Least number of blocks, from all over the set, that each batch mixes."""
 
 
 class DecoderSpec(Spec):
-    name: Url | None = None
-    """The frozen decoder's folder. Without one, pictures are the nearest real held-out images."""
+    name: ModelName | None = None
+    """The frozen decoder's folder or hub name. Without one, pictures are the nearest real held-out images."""
+    steps: int | None = Field(None, gt=0)
+    """Denoising steps. Unset, the decoder's own default, as for the next two."""
+    guidance: float | None = Field(None, ge=0)
+    """The scale of classifier-free guidance. The small decoder has none."""
+    size: int | None = Field(None, gt=0, multiple_of=8)
+    """The pictures' side. The small decoder's is fixed."""
+    samples: int = Field(1, gt=0)
+    """Pictures for each caption."""
+    seed: int = Field(0, ge=0, le=2**32)
+    """Of the first picture's noise. Each later one takes the next."""
+    half: bool = True
+    """Run in fp16 on a GPU."""
+    batch: int | None = Field(None, gt=0)
+    """Pictures decoded at once. Unset, 4, or 32 for the small decoder."""
 
 
-class ArrayDataSpec(Spec):
+class EvaluateSpec(Spec):
+    images: int | None = Field(None, ge=0)
+    """Held-out rows on which the image metrics are computed. Unset, 2,000 on a GPU and 64 on a CPU."""
+    inception: Url | None = None
+    """The file of torch-fidelity's Inception weights, for FID and KID. Unset, the one in torch's hub cache, if any."""
+    dinov2: ModelName = "facebook/dinov2-small"
+    """The DINOv2 model's folder or hub name."""
+
+
+class PairedEvaluateSpec(EvaluateSpec):
+    prior_steps: int = Field(100, gt=0)
+    """Updates of each of the two paired priors."""
+    sweep: bool = False
+    """Score each unpaired baseline over a range of its setting too."""
+    text_emb: Url | None = None
+    """Pooled text embeddings to score in place of the held-out pairs."""
+    image_emb: Url | None = None
+    """Their true images, row by row."""
+
+    @model_validator(mode="after")
+    def _files_are_paired(self) -> Self:
+        if bool(self.text_emb) != bool(self.image_emb):
+            raise ValueError("--text-emb and --image-emb go together")
+        return self
+
+
+class ComparisonSpec(Spec):
+    seeds: int = Field(5, ge=0)
+    """Runs of each of the four kinds of network."""
+    steps: int = Field(2000, gt=0)
+    """Of each such run."""
+
+
+class ExactTransportSpec(Spec):
+    exact_points: int = Field(5000, ge=100, le=20_000)
+    """On each side of the exact discrete transport."""
+
+
+class PixelDataSpec(StreamedDataSpec):
+    shards: Url
+    """A shard set that was built with `--pixels`."""
+    masks: Literal["random", "central"] = "random"
+    """Where the square hole lies."""
+    hole: float = Field(0.5, gt=0, lt=1)
+    """Its side, as a share of the image's."""
+    mask_files: Url | None = None
+    """Your own masks instead: one image or a folder, white in the hole. Each sample draws one."""
+    mirror: bool = True
+    """Mirror half of the training images."""
+    shift: int = Field(0, ge=0)
+    """Shift them by up to this many pixels."""
+
+
+class GlobeDataSpec(Spec):
+    source: Url | None = None
+    """A table with columns `lat` and `lon`, or `latitude` and `longitude`. Unset, GeoNames' settlements."""
+    weight: str = "population|weight|pop"
+    """Its column of weights. With `""`, all rows weigh the same."""
+    land: Url | None = None
+    """A .npy grid, or a .npz with one named `land`: north to south, and east from 180° W. Unset, GLOBE's."""
+    blur: float = Field(0.5, ge=0)
+    """Gaussian noise on the source, in degrees. It gives the source a density."""
+    land_points: int = Field(8000, ge=100)
+    """Evenly spread points that stand for the land."""
+
+
+class VectorDataSpec(Spec):
+    noise: float = Field(0, ge=0)
+    """Gaussian noise on both sides, as a multiple of each coordinate's spread. Means and variances are kept."""
+    held_out: float = Field(0.1, gt=0, lt=1)
+    """Share of each side, up to 20,000 rows, that chooses the weights to keep and estimates the error."""
+
+
+class PhotoDataSpec(VectorDataSpec):
+    source: Urls
+    """Photos in the lighting to change: a folder, a file, a pattern or a list."""
+    target: Urls
+    """Photos in the lighting to reach."""
+
+
+class ArrayDataSpec(VectorDataSpec):
     source: Url
     """A table of source samples, one per row, or `example:NAME`."""
     target: Url
@@ -125,10 +263,6 @@ class ArrayDataSpec(Spec):
     """Weights of the source's rows: the name of one of its columns, or a table with one column."""
     target_weights: str | None = None
     """The same for the target."""
-    noise: float = Field(0, ge=0)
-    """Gaussian noise on both sides, as a multiple of each coordinate's spread. Means and variances are kept."""
-    held_out: float = Field(0.1, gt=0, lt=1)
-    """Share of each side, up to 20,000 rows, that chooses the weights to keep and estimates the error."""
 
 
 class CostSpec(Spec):

@@ -6,17 +6,11 @@ from typing import Protocol
 from PIL import Image
 from torch import Tensor
 
-from monge_dist.config.clip import ClipId
-
 
 class Decoder(Protocol):
     @property
-    def clip(self) -> ClipId:
-        """The model whose image embeddings it was trained on."""
-
-    @property
-    def width(self) -> int:
-        """The width of those embeddings."""
+    def norm(self) -> float:
+        """The usual length of the raw image embeddings that it was trained on."""
 
     def decode(self, embeddings: Tensor, seeds: Sequence[int]) -> list[Image.Image]:
         """One picture for each raw image embedding. A picture depends on its own row and seed alone."""

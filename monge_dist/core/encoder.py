@@ -6,12 +6,18 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
-from monge_dist.core.ragged import Rows
+from monge_dist.core.ragged import Ragged, Rows
 
 
 class Encoder(Protocol):
-    def encode_captions(self, captions: Sequence[str]) -> Rows:
+    def tokenize(self, captions: Sequence[str]) -> tuple[Ragged, int]:
+        """The ids, [tokens, 1] with no padding, and how many captions fill the context."""
+
+    def encode_ids(self, ids: Ragged) -> Rows:
         """`text`: pooled embeddings [rows, width]. `tokens`: the ragged per-token encodings. Both in fp16."""
+
+    def encode_captions(self, captions: Sequence[str]) -> Rows:
+        """The two in one."""
 
     def prepare_image(self, image: Image.Image) -> object:
         """The photo at the model's input size."""

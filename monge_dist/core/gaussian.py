@@ -35,7 +35,7 @@ class Gaussian:
     @property
     def correlation(self) -> Tensor:
         """0 for a constant column."""
-        divisor = self.deviations.where(self.deviations > 0, torch.inf)
+        divisor = as_divisor(self.deviations)
         return self.covariance / divisor.outer(divisor)
 
     @property
@@ -46,6 +46,11 @@ class Gaussian:
     def shrunk(self, shrink: float) -> Tensor:
         """The covariance, moved by `shrink` towards the multiple of the identity with the same trace."""
         return (1 - shrink) * self.covariance + shrink * self.spread**2 * torch.eye(len(self.mean))
+
+
+def as_divisor(spreads: Tensor) -> Tensor:
+    """Dividing by it turns a constant column into zeros."""
+    return spreads.where(spreads > 0, torch.inf)
 
 
 def matrix_power(matrix: Tensor, exponent: float) -> Tensor:

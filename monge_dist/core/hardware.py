@@ -1,10 +1,17 @@
 """What the machine can do."""
 
+import numpy as np
 import torch
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Through pinned memory, so that the host does not wait for the device."""
+    tensor = torch.from_numpy(np.require(values, requirements="W"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -1,13 +1,14 @@
 """The contracts between the training loop and what plugs into it."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from monge_dist.config.specs import NetworkSpec
-from monge_dist.core.points import Points
+from monge_dist.core.damage import SkipBudget
 
 Cost = Callable[[Tensor, Tensor], Tensor]
 """c(x, y) for each row: [B, n], [B, m] -> [B], never reduced."""
@@ -29,7 +30,7 @@ class Stream(Stateful, Protocol):
     def batch(self) -> int:
         """Rows in a batch, over all ranks."""
 
-    def draw(self, batches: int = 1) -> Sequence[Points]:
+    def draw(self, batches: int = 1) -> Sequence[Any]:
         """This rank's share of the next batches, in pieces for gradient accumulation."""
 
     def close(self) -> None: ...
@@ -60,8 +61,14 @@ class Phase:
 class Verdict:
     """How good the networks are, judged without pairs."""
 
-    error_terms: Sequence[Tensor]  # per held-out row; their means sum to the error, up to a constant
+    error: float  # up to a constant
     fault: str | None  # how the map is broken, if it is
+    error_terms: Sequence[Tensor] = ()  # per held-out row; without them, the latest sound weights are kept
+
+    @staticmethod
+    def of_terms(terms: Sequence[Tensor]) -> "Verdict":
+        error = sum(float(term.mean()) for term in terms)
+        return Verdict(error, None if math.isfinite(error) else "the held-out error is not finite", terms)
 
 
 @dataclass(frozen=True)
@@ -71,5 +78,6 @@ class Task:
     networks: dict[str, nn.Module]
     phases: Sequence[Phase]
     streams: dict[str, Stream]
-    score: Callable[[nn.Module], dict[str, float]] | None = None  # of a map, on held-out pairs; only ever logged
-    judge: Callable[[nn.ModuleDict], Verdict] | None = None  # chooses the weights to keep
+    score: Callable[[nn.Module], dict[str, Any]] | None = None  # numbers and pictures; only ever logged
+    judge: Callable[[nn.ModuleDict], Verdict] | None = None  # chooses the weights to keep, on the main rank
+    skip_budget: SkipBudget = field(default_factory=SkipBudget)

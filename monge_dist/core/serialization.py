@@ -1,6 +1,7 @@
 """Nested state as one safetensors file. There is no pickle in it, so opening one runs no code."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import safetensors.torch
@@ -8,19 +9,27 @@ from torch import Tensor
 
 from monge_dist.config.errors import MongeError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "monge_dist"
+_ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
+    "checkpoint": {"skipped": [0, {}], "best": [None, float("inf")], "last_good": None, "description": None},
+    "map": {},
+}
 
 
 def serialize(kind: str, state: dict[str, Any]) -> bytes:
-    """`state` may hold tensors, dicts, lists, tuples and JSON's scalars. Tensors are named by their path."""
+    return snapshot(kind, state)()
+
+
+def snapshot(kind: str, state: dict[str, Any]) -> Callable[[], bytes]:
+    """Copy `state` now, to be encoded later. It may hold tensors, dicts, lists, tuples and JSON's scalars."""
     tensors: dict[str, Tensor] = {}
 
     def outline(value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             # A matrix keeps its layout, since that decides how products with it round.
             transposed = value.dim() == 2 and not value.is_contiguous()
-            tensors[path[1:]] = (value.T if transposed else value).detach().cpu().contiguous().clone()
+            tensors[path[1:]] = (value.T if transposed else value).detach().contiguous().to("cpu", copy=True)
             return {"transposed" if transposed else "tensor": path[1:]}
         if isinstance(value, dict):  # as pairs, since an optimiser's keys are integers
             return {"dict": [[key, outline(item, f"{path}/{key}")] for key, item in value.items()]}
@@ -29,7 +38,7 @@ def serialize(kind: str, state: dict[str, Any]) -> bytes:
         return value
 
     header = {"kind": kind, "format_version": FORMAT_VERSION, "state": outline(state, "")}
-    return safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
+    return lambda: safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
 
 
 def deserialize(kind: str, content: bytes, origin: str) -> dict[str, Any]:
@@ -49,6 +58,6 @@ def deserialize(kind: str, content: bytes, origin: str) -> dict[str, Any]:
             raise MongeError(f"{origin} has format version {header['format_version']}; upgrade monge-dist")
         if header["kind"] != kind:
             raise MongeError(f"{origin} is a {header['kind']}, not a {kind}")
-        return fill(header["state"])
+        return (_ADDED_IN_VERSION_2[kind] if header["format_version"] == 1 else {}) | fill(header["state"])
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise MongeError(f"{origin} is damaged, or is not a monge-dist {kind}: {error}") from error

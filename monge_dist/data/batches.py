@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monge_dist.core.hardware import on_device
 from monge_dist.core.points import Captions, Points
 from monge_dist.core.ragged import Column, Ragged, Rows
 
@@ -11,10 +12,7 @@ from monge_dist.core.ragged import Column, Ragged, Rows
 def to_tensor(column: Column, device: torch.device) -> Tensor:
     """In fp32. Stored fp16 is widened on the device, which halves the transfer."""
     assert isinstance(column, np.ndarray)
-    tensor = torch.from_numpy(column)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.float()
+    return on_device(column, device).float()
 
 
 def text_points(rows: Rows, device: torch.device) -> Points:

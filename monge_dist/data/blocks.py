@@ -10,7 +10,7 @@ from monge_dist.core.ragged import Column, Ragged, Rows
 
 INDEX_KEY = "__index__/blocks"  # WebDataset readers pass over names of this form
 TEXT_FIELDS = ("key", "caption", "thumbnail")
-RAGGED_FIELDS = ("tokens",)
+RAGGED_FIELDS = ("tokens", "token_ids")
 
 
 def encode_block(rows: Rows) -> dict[str, bytes]:
@@ -28,7 +28,11 @@ def encode_block(rows: Rows) -> dict[str, bytes]:
 
 def decode_block(read_member: Callable[[str], bytes], fields: Iterable[str]) -> Rows:
     def array(name: str) -> np.ndarray:
-        return np.load(io.BytesIO(read_member(f"{name}.npy")), allow_pickle=False)
+        """Without the copy that `np.load` makes, so it is read-only."""
+        file = io.BytesIO(content := read_member(f"{name}.npy"))
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.frombuffer(content, dtype, offset=file.tell()).reshape(shape)
 
     def column(name: str) -> Column:
         if name in RAGGED_FIELDS:

@@ -27,11 +27,29 @@ def _cap(pole: int) -> Callable[[np.random.Generator], np.ndarray]:
     return sample
 
 
+def gaussian_law(width: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A mean, and a factor L of the covariance LᵀL, with deviations from ½ to 2 along random axes."""
+    axes = np.linalg.qr(random.standard_normal((width, width)))[0]
+    return random.standard_normal(width), np.geomspace(0.5, 2, width)[:, None] * axes
+
+
+def _gaussian(width: int) -> Callable[[np.random.Generator], np.ndarray]:
+    def sample(random: np.random.Generator) -> np.ndarray:
+        mean, factor = gaussian_law(width, random)
+        return mean + random.standard_normal((10 * ROWS, width)) @ factor
+
+    return sample
+
+
 _EXAMPLES: dict[str, Callable[[np.random.Generator], np.ndarray]] = {
     "outer_annulus": _annulus(4, 6),
     "inner_annulus": _annulus(1, 2),
     "north_cap": _cap(1),
     "south_cap": _cap(-1),
+    "gaussian_a_2d": _gaussian(2),
+    "gaussian_b_2d": _gaussian(2),
+    "gaussian_a_16d": _gaussian(16),
+    "gaussian_b_16d": _gaussian(16),
     "gaussian_3d": lambda random: random.standard_normal((ROWS, 3)),
 }
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -10,11 +12,12 @@ from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 
-PartName = Literal["text", "image", "test"]
-PART_NAMES: tuple[PartName, ...] = ("text", "image", "test")
+PartName = Literal["text", "image", "source", "target", "test"]
+CLIP_PARTS: tuple[PartName, ...] = ("text", "image", "test")
+PIXEL_PARTS: tuple[PartName, ...] = ("source", "target", "test")
 
 Extent = tuple[int, int, int]
 """Offset, size and CRC-32 of one tar member's content."""
@@ -44,12 +47,44 @@ class Manifest(BaseModel):
     widths: dict[str, int]
     norms: dict[str, float]
     parts: dict[PartName, Part]
+    pixels: tuple[int, int, int] | None = None  # channels, height and width, in a set of images
     skipped: dict[str, int] = {}
+    changed: dict[str, int] = {}
+
+    @staticmethod
+    def joined(pieces: Iterable["Manifest"]) -> "Manifest":
+        """Of several writers' shards. A part keeps the fields that all its shards have."""
+        first, *others = pieces
+        whole = first.model_copy(deep=True)
+        for piece in others:
+            for field, width in piece.widths.items():
+                whole.note_width(field, width)
+            for name, part in piece.parts.items():
+                own = whole.parts[name]
+                if name in piece.norms:
+                    share = part.rows / (part.rows + own.rows)
+                    whole.norms[name] = (1 - share) * whole.norms.get(name, 0) + share * piece.norms[name]
+                if part.shards:
+                    own.fields = [field for field in own.fields or part.fields if field in part.fields]
+                    own.shards += part.shards
+            whole.skipped = dict(Counter(whole.skipped) + Counter(piece.skipped))
+            whole.changed = dict(Counter(whole.changed) + Counter(piece.changed))
+        return whole
+
+    def note_width(self, field: str, width: int) -> None:
+        if self.widths.setdefault(field, width) != width:
+            raise MongeError(f"the input has {field} embeddings of widths {self.widths[field]} and {width}")
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for part in self.parts.values() for shard in part.shards]
 
     @staticmethod
     def read(folder: Location) -> "Manifest":
         location = folder / MANIFEST_NAME
         if not location.exists():
+            if any(name.endswith(".scan") for name in folder.sizes()):
+                raise MongeError(f"the build in {folder} is not finished; its command, run again, finishes it")
             raise MongeError(f"{folder} is not a shard set: it has no {MANIFEST_NAME}; make one with `shards build`")
         try:
             content = json.loads(location.read())
@@ -65,5 +100,5 @@ class Manifest(BaseModel):
     @property
     def fingerprint(self) -> str:
         """Changes with the content of any shard, and not with where the set is kept."""
-        checksums = "".join(shard.sha256 for name in PART_NAMES for shard in self.parts[name].shards)
+        checksums = "".join(shard.sha256 for shard in self.shards)
         return hashlib.sha256(checksums.encode()).hexdigest()

@@ -8,6 +8,7 @@ neighbouring columns of them. A rank owns a range of columns, so it reads only i
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import count
 
 import numpy as np
@@ -32,12 +33,12 @@ class SampleOrder:
     def windows(self, start: int, columns: range) -> Iterator[Window]:
         """The positions from `start` on whose place in their batch is in `columns`."""
         for epoch in count(start // self.epoch_rows):
-            end = epoch * self.epoch_rows
-            for number, dealt in enumerate(self._deal(epoch)):
-                blocks = dealt[dealt < len(self.block_sizes)]
-                first, end = end, end + int(self.block_sizes[blocks].sum())
-                if end <= start:
-                    continue
+            table = self._deal(epoch)
+            sizes = reduce(np.add, map(self._sizes_of, table.T))
+            ends = epoch * self.epoch_rows + np.cumsum(sizes)
+            for number in range(int(np.searchsorted(ends, start, side="right")), len(table)):
+                blocks = table[number][table[number] < len(self.block_sizes)]
+                first = int(ends[number] - sizes[number])
                 window = self._fill(blocks, first, np.random.default_rng([*self.seed, epoch, number + 1]))
                 column = window.positions % self.batch
                 own = (window.positions >= start) & (column >= columns.start) & (column < columns.stop)
@@ -47,8 +48,11 @@ class SampleOrder:
     def _deal(self, epoch: int) -> np.ndarray:
         """[windows, stretches] of block numbers. Numbers past the last block fill the table up."""
         stretches = -(-len(self.block_sizes) // self.windows_per_epoch)
-        table = np.arange(stretches * self.windows_per_epoch).reshape(stretches, -1)
-        return np.random.default_rng([*self.seed, epoch, 0]).permuted(table, axis=1).T
+        table = np.arange(stretches * self.windows_per_epoch, dtype=np.int32).reshape(stretches, -1)
+        return np.random.default_rng([*self.seed, epoch, 0]).permuted(table, axis=1, out=table).T
+
+    def _sizes_of(self, blocks: np.ndarray) -> np.ndarray:
+        return self.block_sizes.take(blocks, mode="clip").astype(np.int64) * (blocks < len(self.block_sizes))
 
     def _fill(self, blocks: np.ndarray, first: int, random: np.random.Generator) -> Window:
         blocks = random.permutation(blocks)

@@ -8,7 +8,7 @@ import numpy as np
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.paths import EXAMPLE, IN_MEMORY
-from monge_dist.core.ragged import Rows
+from monge_dist.core.hashing import vector_hashes
 from monge_dist.data.examples import example_rows
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import Table, open_table
@@ -17,7 +17,6 @@ LEAST_ROWS = 20
 MOST_COLUMNS = 4096
 MOST_HELD_OUT = 20_000
 _LEAST_WEIGHTED_ROWS = 2**17
-_BLOCK_ROWS = 1024
 
 
 def as_table(data: Any, role: str) -> Table:
@@ -96,9 +95,7 @@ class Samples:
     @property
     def effective_rows(self) -> float:
         """The number of distinct, equally weighted rows that would say as much."""
-        words = np.ascontiguousarray(self.values).view(np.uint32)  # hashed by their bits, which no offset can blur
-        factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
-        keys = np.einsum("ij,j->i", words, factors)
+        keys = vector_hashes(self.values)
         mass = np.bincount(np.unique(keys, return_inverse=True)[1], self.weights)
         return float(1 / np.square(mass / mass.sum()).sum())
 
@@ -117,16 +114,3 @@ class Samples:
         rows = random.permutation(rows)
         count = int(np.clip(held_out * len(rows), 4, min(MOST_HELD_OUT, len(rows) - 4)))
         return rows[count:], rows[:count]
-
-
-class ArrayBlocks:
-    """Some rows of an array, as blocks for a stream."""
-
-    def __init__(self, values: np.ndarray, rows: np.ndarray) -> None:
-        self.values = values
-        # A small set is repeated, so that the stream does not plan a new epoch for every batch.
-        self.rows = np.tile(rows, max(1, 32 * _BLOCK_ROWS // len(rows)))
-        self.block_sizes = np.diff(np.append(np.arange(0, len(self.rows), _BLOCK_ROWS), len(self.rows)))
-
-    def read_block(self, block: int) -> Rows:
-        return {"values": self.values[self.rows[block * _BLOCK_ROWS : (block + 1) * _BLOCK_ROWS]]}

@@ -2,23 +2,47 @@
 
 import hashlib
 import json
-import zlib
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import accumulate
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from monge_dist.config.errors import MongeError
+from monge_dist.config.specs import StreamedDataSpec
+from monge_dist.core.damage import DamagedShard, SkipBudget
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.data.blocks import decode_block
 from monge_dist.data.manifest import Extent, Manifest, PartName, Shard
+from monge_dist.data.node_cache import NodeCache
 from monge_dist.data.storage import Location
+
+_MOST_STAND_INS_TRIED = 50
 
 
 class ShardSet:
-    def __init__(self, url: str | Location) -> None:
-        self.folder = Location.of(url)
+    def __init__(self, url: str, spec: StreamedDataSpec | None = None) -> None:
+        """`spec` can grant a skip budget and a cache."""
+        self.url, self.spec, self.folder = url, spec, Location.of(url)
         self.manifest = Manifest.read(self.folder)
+        self.skip_budget = SkipBudget(spec.skip_budget if spec else 0)
+
+    @cached_property
+    def starts(self) -> dict[str, int]:
+        """Where each shard would begin if all lay end to end."""
+        shards = self.manifest.shards
+        return dict(
+            zip((shard.name for shard in shards), accumulate((s.size for s in shards), initial=0), strict=False)
+        )
+
+    @cached_property
+    def cache(self) -> NodeCache | None:
+        """Made at the first read, so on the node and not where the job is submitted."""
+        if self.spec is None or self.spec.cache is None:
+            return None
+        size = sum(shard.size for shard in self.manifest.shards)
+        return NodeCache(self.spec.cache, int(self.spec.cache_gb * 1e9), self.fingerprint, size)
 
     @property
     def fingerprint(self) -> str:
@@ -27,24 +51,25 @@ class ShardSet:
     def part(self, name: PartName, fields: Sequence[str] | None = None) -> "PartReader":
         return PartReader(self, name, self.manifest.parts[name].fields if fields is None else fields)
 
-    def missing_shards(self) -> list[str]:
-        """A line for each shard that is absent or has the wrong size."""
+    def missing_shards(self) -> list[DamagedShard]:
+        """Those that are absent or have the wrong size."""
         # Plain HTTP servers cannot list a folder.
         sizes = self.folder.sizes()
         faults = []
-        for part in self.manifest.parts.values():
-            for shard in part.shards:
-                location = self.folder / shard.name
-                size = sizes.get(shard.name) or (location.fs.size(location.path) if location.exists() else None)
-                if size is None:
-                    faults.append(f"shard {location} is missing")
-                elif size != shard.size:
-                    faults.append(f"shard {location} is cut or altered: it has {size} bytes, not {shard.size}")
+        for shard in self.manifest.shards:
+            if sizes.get(shard.name) == shard.size:
+                continue
+            location = self.folder / shard.name
+            size = location.info().get("size")
+            if size is None:
+                faults.append(DamagedShard(location, "is missing"))
+            elif size != shard.size:
+                faults.append(DamagedShard(location, f"is cut or altered: it has {size} bytes, not {shard.size}"))
         return faults
 
     def verify(self) -> list[str]:
         """A line for each fault, found by reading every byte."""
-        if faults := self.missing_shards():
+        if faults := list(map(str, self.missing_shards())):
             return faults
         for name, part in self.manifest.parts.items():
             reader = self.part(name)
@@ -60,7 +85,7 @@ class PartReader:
     """Some fields of one part, as numbered blocks."""
 
     def __init__(self, shards: ShardSet, name: PartName, fields: Sequence[str]) -> None:
-        self.folder, self.fields = shards.folder, fields
+        self.set, self.folder, self.fields = shards, shards.folder, fields
         self.shards = shards.manifest.parts[name].shards
         size = shards.manifest.block_rows
         shard_rows = np.array([shard.rows for shard in self.shards], dtype=np.int64)
@@ -73,6 +98,19 @@ class PartReader:
         return int(self.block_sizes.sum())
 
     def read_block(self, block: int) -> Rows:
+        try:
+            return self._read_own(block)
+        except DamagedShard as damage:
+            self.set.skip_budget.spend(damage)
+        # Other rows stand in, so that the ranks stay in step and every other sample keeps its place.
+        for other in np.random.default_rng(block).integers(len(self.block_sizes), size=_MOST_STAND_INS_TRIED).tolist():
+            try:
+                return take(self._read_own(other), np.arange(self.block_sizes[block]) % self.block_sizes[other])
+            except DamagedShard as damage:
+                self.set.skip_budget.spend(damage)
+        raise MongeError(f"nearly every block of {self.shards[0].name} and the rest of its part is damaged")
+
+    def _read_own(self, block: int) -> Rows:
         number = int(np.searchsorted(self.first_blocks, block, side="right")) - 1
         members = self._index(number)[block - self.first_blocks[number]]
         return decode_block(lambda name: self._read(number, members[name]), self.fields)
@@ -83,7 +121,7 @@ class PartReader:
     def spread_blocks(self, rows: int) -> Iterator[Rows]:
         """Blocks of about `rows` rows in all, evenly spaced, since shards are often sorted."""
         total = len(self.block_sizes)
-        count = min(total, -(-rows // int(self.block_sizes.max())))
+        count = min(total, -(-rows * total // len(self)))
         return map(self.read_block, ((2 * np.arange(count) + 1) * total // (2 * count)).tolist())
 
     def sample(self, rows: int) -> Rows:
@@ -92,7 +130,7 @@ class PartReader:
     def scattered_sample(self, rows: int, blocks: int = 32) -> Rows:
         """In random order and from many blocks. Two readers of one part give the same rows."""
         random = np.random.default_rng(0)
-        chosen = list(self.spread_blocks(max(rows, blocks * int(self.block_sizes.max()))))
+        chosen = list(self.spread_blocks(max(rows, blocks * len(self) // len(self.block_sizes))))
         return take(concatenate(chosen), random.permutation(sum(map(row_count, chosen)))[:rows])
 
     def verify_shard(self, number: int, shard: Shard) -> None:
@@ -109,11 +147,20 @@ class PartReader:
 
     def _read(self, number: int, extent: Extent) -> bytes:
         offset, size, checksum = extent
-        location = self.folder / self.shards[number].name
-        try:
-            content = location.read(offset, offset + size)
-        except FileNotFoundError as error:
-            raise MongeError(f"shard {location} is missing") from error
-        if len(content) != size or zlib.crc32(content) != checksum:
-            raise MongeError(f"shard {location} is cut or corrupt at byte {offset}")
-        return content
+        name = self.shards[number].name
+
+        def is_whole(content: bytes) -> bool:
+            return len(content) == size and zlib_ng.crc32(content) == checksum
+
+        def read() -> bytes:
+            location = self.folder / name
+            try:
+                content = location.read_checked(is_whole, offset, offset + size)
+            except FileNotFoundError as error:
+                raise DamagedShard(location, "is missing") from error
+            if content is None:
+                raise DamagedShard(location, f"is cut or corrupt at byte {offset}")
+            return content
+
+        cache = self.set.cache
+        return cache.fetch(self.set.starts[name] + offset, size, is_whole, read) if cache else read()

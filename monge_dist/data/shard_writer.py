@@ -1,37 +1,68 @@
-"""Writing a shard set, a block at a time."""
+"""Writing shards, a block at a time, and joining them into a set."""
 
 import hashlib
+import io
 import json
 import re
 import tarfile
-import zlib
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import numpy as np
-import webdataset
+from zlib_ng import zlib_ng
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.core.ragged import Ragged, Rechunker, Rows, row_count
 from monge_dist.data.blocks import INDEX_KEY, encode_block
-from monge_dist.data.manifest import MANIFEST_NAME, PART_NAMES, Extent, Manifest, Part, PartName, Shard
+from monge_dist.data.manifest import CLIP_PARTS, MANIFEST_NAME, Extent, Manifest, Part, PartName, Shard
 from monge_dist.data.storage import Location
 
 BLOCK_ROWS = 256
 SHARD_BYTES = 512 * 2**20
-_OWN_FILE = re.compile(r"manifest\.json|(text|image|test)-[0-9a-f]{8}-\d{6}\.tar|.*\.partial")
+_NORM_ROWS = 64  # of each chunk; widening fp16 is slow, and the norms vary little
+_OWN_FILE = re.compile(r"manifest\.json|[a-z]+-[0-9a-f]{8}-\d{6}(-\d+)?\.(tar|scan|done)|.*\.partial")
 
 
 def check_destination(folder: Location, overwrite: bool) -> None:
-    if folder.fs.isfile(folder.path):
+    if folder.is_file():
         raise MongeError(f"{folder} is a file; --out must name a folder")
     names = folder.sizes()
     if MANIFEST_NAME in names and not overwrite:
         raise MongeError(f"{folder} already holds a shard set; choose another --out, or pass --overwrite")
     if others := sorted(name for name in names if not _OWN_FILE.fullmatch(name)):
         raise MongeError(f"{folder} holds other files ({others[0]}); --out must be a new or empty folder")
+
+
+def empty_manifest(clip: ClipId | None, parts: Sequence[PartName] = CLIP_PARTS, **facts: Any) -> Manifest:
+    facts = {"block_rows": BLOCK_ROWS, "widths": {}} | facts
+    return Manifest(clip=clip, norms={}, parts={name: Part() for name in parts}, **facts)
+
+
+def stored_manifest(folder: Location) -> bytes:
+    return (folder / MANIFEST_NAME).read() if MANIFEST_NAME in folder.sizes() else b""
+
+
+def commit_set(folder: Location, manifest: Manifest, replaced: bytes) -> None:
+    """Shard names carry their build's tag and the manifest comes last, so the `replaced` set stays whole until now."""
+    if stored_manifest(folder) != replaced:
+        raise MongeError(f"another build finished in {folder} meanwhile; its shards are left as they are")
+    manifest.write(folder)
+    for name in folder.sizes().keys() - {MANIFEST_NAME, *(shard.name for shard in manifest.shards)}:
+        if _OWN_FILE.fullmatch(name):
+            (folder / name).remove()
+
+
+@contextmanager
+def writing_shard_set(folder: Location, clip: ClipId | None, **sizes: int) -> Iterator["ShardWriter"]:
+    """A whole set from one process."""
+    replaced, tag = stored_manifest(folder), np.random.default_rng().bytes(4).hex()
+    manifest = empty_manifest(clip, block_rows=sizes.pop("block_rows", BLOCK_ROWS))
+    with ShardWriter(folder, f"{tag}-{0:06d}", manifest, **sizes) as writer:
+        yield writer
+    commit_set(folder, manifest, replaced)
 
 
 class _Checksummed:
@@ -55,16 +86,18 @@ class _OpenShard:
         self.index: list[dict[str, Extent]] = []
         self.stack = ExitStack()
         self.file = _Checksummed(self.stack.enter_context(location.writing()))
-        self.tar = webdataset.TarWriter(self.file, encoder=False, mtime=0)
+        self.tar = tarfile.TarFile(mode="w", fileobj=self.file, copybufsize=2**24)  # type: ignore[arg-type]
 
     def add(self, key: str, rows: Rows) -> None:
         self.index.append({name: self._member(key, name, content) for name, content in encode_block(rows).items()})
         self.rows += row_count(rows)
 
     def _member(self, key: str, name: str, content: bytes) -> Extent:
-        offset = self.tar.tarstream.offset + tarfile.BLOCKSIZE  # the content follows one header block
-        self.tar.write({"__key__": key, name: content})
-        return offset, len(content), zlib.crc32(content)
+        offset = self.file.size + tarfile.BLOCKSIZE  # the content follows one header block
+        header = tarfile.TarInfo(f"{key}.{name}")
+        header.size = len(content)
+        self.tar.addfile(header, io.BytesIO(content))
+        return offset, len(content), zlib_ng.crc32(content)
 
     def finish(self) -> Shard:
         index = self._member(INDEX_KEY, "json", json.dumps(self.index).encode())
@@ -75,81 +108,56 @@ class _OpenShard:
         )
 
 
-class ShardSetWriter:
-    """Takes rows for any part, in chunks of any size.
+class ShardWriter:
+    """Takes rows for any part, in chunks of any size, and describes what it writes in `manifest`."""
 
-    Shard names carry a random build tag and the manifest is written last, so a set that is being replaced stays
-    whole until the new one is.
-    """
-
-    def __init__(
-        self, folder: Location, clip: ClipId | None, block_rows: int = BLOCK_ROWS, shard_bytes: int = SHARD_BYTES
-    ) -> None:
-        self.folder, self.shard_bytes = folder, shard_bytes
-        self.replaced_manifest = self._stored_manifest()
-        self.tag = np.random.default_rng().bytes(4).hex()
-        parts = {name: Part() for name in PART_NAMES}
-        self.manifest = Manifest(clip=clip, block_rows=block_rows, widths={}, norms={}, parts=parts)
-        self.rechunkers = {name: Rechunker(block_rows) for name in PART_NAMES}
+    def __init__(self, folder: Location, label: str, manifest: Manifest, shard_bytes: int = SHARD_BYTES) -> None:
+        self.folder, self.label, self.manifest, self.shard_bytes = folder, label, manifest, shard_bytes
+        self.rechunkers = {name: Rechunker(manifest.block_rows) for name in manifest.parts}
         self.open_shards: dict[PartName, _OpenShard] = {}
         self.blocks: Counter[str] = Counter()
         self.norm_sums: dict[str, np.ndarray] = {}
 
-    def __enter__(self) -> "ShardSetWriter":
+    def __enter__(self) -> "ShardWriter":
         return self
 
     def __exit__(self, *exception: Any) -> None:
         if exception[0] is not None:
-            self._abandon(exception)
-        elif self._stored_manifest() != self.replaced_manifest:
-            error = MongeError(f"another build finished in {self.folder} meanwhile; its shards are left as they are")
-            self._abandon((MongeError, error, None))
-            raise error
-        else:
-            self._commit()
-
-    def _stored_manifest(self) -> bytes | None:
-        return (self.folder / MANIFEST_NAME).read() if MANIFEST_NAME in self.folder.sizes() else None
-
-    def _abandon(self, exception: tuple) -> None:
-        for shard in self.open_shards.values():
-            shard.tar.tarstream.fileobj.closed = True  # or the tar stream flushes into a closed file
-            shard.stack.__exit__(*exception)
-        for name in self._shard_names():
-            (self.folder / name).remove()
-
-    def _commit(self) -> None:
+            for shard in self.open_shards.values():
+                shard.stack.__exit__(*exception)
+            for written in self.manifest.shards:
+                (self.folder / written.name).remove()
+            return
         for part, rechunker in self.rechunkers.items():
             for block in rechunker.remainder():
                 self._write_block(part, block)
         for part in list(self.open_shards):
             self._finish_shard(part)
         self.manifest.norms = {field: float(total / count) for field, (total, count) in self.norm_sums.items()}
-        self.manifest.write(self.folder)
-        for name in set(self.folder.sizes()) - self._shard_names() - {MANIFEST_NAME}:
-            if _OWN_FILE.fullmatch(name):
-                (self.folder / name).remove()
 
     def add(self, part: PartName, rows: Rows) -> None:
+        if not (count := row_count(rows)):
+            return
         for field, column in rows.items():
             values = column.values if isinstance(column, Ragged) else column
             if values.ndim == 2:
-                self.manifest.widths[field] = values.shape[1]
-                if values is column and part != "test":
-                    norms = np.linalg.norm(values.astype(np.float32), axis=1)
-                    self.norm_sums[field] = self.norm_sums.get(field, 0) + np.array([norms.sum(), len(norms)], float)
-        for block in self.rechunkers[part].push(rows):
+                self.manifest.note_width(field, values.shape[1])
+            if field == part:  # the training embeddings
+                sample = values[:: max(1, count // _NORM_ROWS)] if values.dtype == np.float16 else values
+                mean = np.linalg.norm(sample.astype(np.float32, copy=False), axis=1).mean()
+                self.norm_sums[field] = self.norm_sums.get(field, 0) + count * np.array([mean, 1], float)
+        described = self.manifest.parts[part]
+        described.fields = described.fields or list(rows)
+        if lacking := set(described.fields) - rows.keys():
+            raise MongeError(f"some samples have {lacking.pop()} and others do not; build from one kind of input")
+        for block in self.rechunkers[part].push({field: rows[field] for field in described.fields}):
             self._write_block(part, block)
 
-    def _shard_names(self) -> set[str]:
-        return {shard.name for part in self.manifest.parts.values() for shard in part.shards}
-
     def _write_block(self, part: PartName, block: Rows) -> None:
-        described = self.manifest.parts[part]
-        described.fields = list(block)
         if part not in self.open_shards:
-            self.open_shards[part] = _OpenShard(self.folder / f"{part}-{self.tag}-{len(described.shards):06d}.tar")
-        self.open_shards[part].add(f"{part}-{self.blocks[part]:09d}", block)
+            number = len(self.manifest.parts[part].shards)
+            self.open_shards[part] = _OpenShard(self.folder / f"{part}-{self.label}-{number:03d}.tar")
+        self.open_shards[part].add(f"{part}-{self.label[-6:]}-{self.blocks[part]:06d}", block)
         self.blocks[part] += 1
         if self.open_shards[part].file.size >= self.shard_bytes:
             self._finish_shard(part)

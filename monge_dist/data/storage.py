@@ -1,19 +1,27 @@
 """Files at any fsspec URL."""
 
+import io
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO
+from functools import partial
+from typing import IO, Any, TypeVar
 
 import fsspec
+from braceexpand import braceexpand
 from fsspec.implementations.local import LocalFileSystem
 
 from monge_dist.config.errors import MongeError, redact
 from monge_dist.config.paths import expand_builtin
+from monge_dist.config.secrets import reveal
+
+Result = TypeVar("Result")
 
 PARTIAL_SUFFIX = ".partial"
+_READS_OF_BAD_CONTENT = 8
 
 
 @dataclass(frozen=True)
@@ -25,13 +33,21 @@ class Location:
     def of(url: "str | os.PathLike[str] | Location") -> "Location":
         if isinstance(url, Location):
             return url
+        url = reveal(expand_builtin(os.fspath(url)))
+        if re.search(r"(^|::)reference(://|::)", url):
+            raise MongeError(f"cannot open {redact(url)}: a reference file can hold templates, which run code")
         try:
-            return Location(*fsspec.url_to_fs(expand_builtin(os.fspath(url))))
+            location = Location(*fsspec.url_to_fs(url))
         except (ValueError, ImportError) as error:
-            raise MongeError(f"cannot open {redact(str(url))}: {error}") from error
+            raise MongeError(f"cannot open {redact(url)}: {error}") from error
+        # The store would take them for a bucket's name, and repeat them in its error.
+        if "://" not in location.path and re.match(r"[^/]*:[^/]*@", location.path):
+            raise MongeError(f"cannot open {redact(url)}: give its credentials in the environment, not in the URL")
+        return location
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.fs, f"{self.path.rstrip('/')}/{name}")
+        path, query = self._without_query()
+        return Location(self.fs, f"{path.rstrip('/')}/{name}{query}")
 
     def __str__(self) -> str:
         return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
@@ -42,52 +58,150 @@ class Location:
 
     @property
     def name(self) -> str:
-        return self.path.rstrip("/").rpartition("/")[2]
+        return self._without_query()[0].rstrip("/").rpartition("/")[2]
 
     @property
     def suffix(self) -> str:
         return os.path.splitext(self.name)[1].lower()
 
+    @property
+    def parent(self) -> "Location":
+        path, query = self._without_query()
+        return Location(self.fs, path.rstrip("/").rpartition("/")[0] + query)
+
+    def info(self) -> dict[str, Any]:
+        """Empty if there is nothing. fsspec's own `exists` and `isdir` say the same when a request fails."""
+        try:
+            return self._request("find", self.fs.info, self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
     def exists(self) -> bool:
-        return self.fs.exists(self.path)
+        return bool(self.info())
+
+    def is_file(self) -> bool:
+        return self.info().get("type") == "file"
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """The details of every entry of this folder, by name, from one listing."""
+        self.fs.invalidate_cache(self.path)
+        try:
+            listed = self._request("list", self.fs.ls, self.path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        others = (entry for entry in listed if entry["name"].rstrip("/") != self.path.rstrip("/"))
+        return {Location(self.fs, entry["name"]).name: _followed(entry, self.fs) for entry in others}
 
     def sizes(self) -> dict[str, int]:
-        """The size of every entry of this folder, by name, from one listing."""
-        self.fs.invalidate_cache(self.path)
-        if not self.fs.isdir(self.path):
-            return {}
-        return {Location(self.fs, entry["name"]).name: entry["size"] for entry in self.fs.ls(self.path, detail=True)}
+        return {name: entry["size"] for name, entry in self.entries().items()}
+
+    def matches(self) -> list["Location"]:
+        """Of this path as a glob."""
+        return [Location(self.fs, path) for path in sorted(self._request("list", self.fs.glob, self.path))]
+
+    def files_below(self) -> dict["Location", dict[str, Any]]:
+        """Every file at any depth, sorted, with its details."""
+        found = self._request("list", self.fs.find, self.path, detail=True)
+        return {Location(self.fs, path): found[path] for path in sorted(found)}
 
     def open(self) -> IO[bytes]:
         try:
-            return self.fs.open(self.path, "rb")
+            file = self._request("open", self.fs.open, self.path, "rb")
         except FileNotFoundError as error:
             raise MongeError(f"{self} does not exist") from error
+        if self.is_local:
+            return file
+        from monge_dist.data.retrying import ResumingReader
+
+        return io.BufferedReader(ResumingReader(file, partial(self._request, "read")), 2**20)
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        return self.fs.cat_file(self.path, start=start, end=end)
+        def fetch() -> bytes:
+            try:
+                return self.fs.cat_file(self.path, start=start, end=end)
+            except Exception:
+                if start and self.fs.size(self.path) <= start:  # past its end, a remote file gives an error
+                    return b""
+                raise
+
+        content = self._request("read", fetch)
+        ignored_range = start is not None and end is not None and len(content) > end - start  # as plain servers do
+        return content[start:end] if ignored_range else content
+
+    def read_checked(self, is_whole: Callable[[bytes], bool], *span: int) -> bytes | None:
+        """None if the content is damaged. A remote file gets further tries, since the fault may be the transfer's."""
+        reads = (self.read(*span) for _ in range(1 if self.is_local else _READS_OF_BAD_CONTENT))
+        return next(filter(is_whole, reads), None)
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            self.fs.rm_file(self.path)
+            self._request("remove", self.fs.rm_file, self.path)
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
         """Write a file that appears whole or not at all."""
-        with suppress(FileExistsError):
-            self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
-        partial = Location(self.fs, f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-        try:
-            with self.fs.open(partial.path, "wb") as file:
-                yield file
-                if self.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            self.fs.mv(partial.path, self.path)
-        except BaseException:
-            partial.remove()
-            raise
+        if not self.is_local:
+            from tempfile import NamedTemporaryFile
+
+            # Through a local file, so that a failed upload can be repeated.
+            with NamedTemporaryFile() as spool:
+                yield spool
+                spool.flush()
+                with self._replacing() as draft:
+                    self._request("write", self.fs.put_file, spool.name, draft)
+            return
+        with self._replacing() as draft, open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
 
     def write(self, content: bytes) -> None:
         with self.writing() as file:
             file.write(content)
+
+    @contextmanager
+    def _replacing(self) -> Iterator[str]:
+        with suppress(FileExistsError):
+            self._request("write", self.fs.makedirs, self.parent.path, exist_ok=True)
+        draft = Location(self.fs, f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+        try:
+            yield draft.path
+            if self.is_local:
+                os.replace(draft.path, self.path)
+            else:  # `mv` takes its paths for patterns, and cannot be repeated once it is half done
+                self._request("write", self.fs.cp_file, draft.path, self.path)
+        finally:
+            draft.remove()
+
+    def _without_query(self) -> tuple[str, str]:
+        path, mark, query = self.path.partition("?") if "://" in self.path else (self.path, "", "")
+        return path, mark + query
+
+    def _request(self, verb: str, method: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+        if self.is_local:
+            return method(*arguments, **options)
+        from monge_dist.data.retrying import with_retries
+
+        return with_retries(self.fs, partial(method, *arguments, **options), f"{verb} {self}")
+
+
+def expand(patterns: Sequence[str]) -> list[Location]:
+    """Each is a file, a folder, a glob or a brace pattern."""
+    try:
+        urls = [url for pattern in patterns for url in braceexpand(reveal(pattern), escape=False)]
+    except ValueError as error:
+        raise MongeError(f"a pattern has unbalanced braces: {error}") from error
+    found = []
+    for location in map(Location.of, urls):
+        matches = [location] if location.exists() else location.matches()
+        if not matches:
+            raise MongeError(f"{location} does not exist")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def _followed(entry: dict[str, Any], fs: fsspec.AbstractFileSystem) -> dict[str, Any]:
+    """A listing describes a symbolic link itself."""
+    with suppress(FileNotFoundError):
+        return fs.info(entry["name"]) if entry.get("islink") else entry
+    return entry

@@ -9,9 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from monge_dist.core.points import Points
-from monge_dist.core.ragged import Rows, concatenate, rechunk, row_count, take
+from monge_dist.core.ragged import Rows, concatenate, gather, rechunk, row_count, take
 from monge_dist.data.order import SampleOrder, Window
+
+PARALLEL_READS = 8  # hides the latency of remote storage
+_BLOCK_ROWS = 1024
 
 
 class Blocks(Protocol):
@@ -19,6 +21,19 @@ class Blocks(Protocol):
     def block_sizes(self) -> np.ndarray: ...
 
     def read_block(self, block: int) -> Rows: ...
+
+
+class RowBlocks:
+    """Rows in memory, or those of them that `chosen` numbers, as blocks."""
+
+    def __init__(self, rows: Rows, chosen: np.ndarray | None = None) -> None:
+        self.rows, chosen = rows, np.arange(row_count(rows)) if chosen is None else chosen
+        # A small set is repeated, so that the stream does not plan a new epoch for every batch. Tokens are too large.
+        self.chosen = np.tile(chosen, 1 if "tokens" in rows else max(1, 32 * _BLOCK_ROWS // len(chosen)))
+        self.block_sizes = np.diff(np.append(np.arange(0, len(self.chosen), _BLOCK_ROWS), len(self.chosen)))
+
+    def read_block(self, block: int) -> Rows:
+        return take(self.rows, self.chosen[block * _BLOCK_ROWS : (block + 1) * _BLOCK_ROWS])
 
 
 @dataclass(frozen=True)
@@ -39,16 +54,17 @@ class BlockStream:
     """`prepare` turns rows into a batch. The rows carry their `position` in the stream, to key noise by."""
 
     def __init__(
-        self, blocks: Blocks, share: BatchShare, seed: Sequence[int], mix_blocks: int, prepare: Callable[[Rows], Points]
+        self, blocks: Blocks, share: BatchShare, seed: Sequence[int], mix_blocks: int, prepare: Callable[[Rows], Any]
     ) -> None:
         self.share, self.batch, self.prepare = share, share.batch, prepare
         self.order = SampleOrder(blocks.block_sizes, share.batch, mix_blocks, seed)
         # A set that fits in one window is read once.
         self.read_block = cache(blocks.read_block) if self.order.windows_per_epoch == 1 else blocks.read_block
         self.reader = ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
+        self.fetchers = ThreadPoolExecutor(PARALLEL_READS, thread_name_prefix="fetch")
         self.load_state_dict({"consumed": 0})
 
-    def draw(self, batches: int = 1) -> list[Points]:
+    def draw(self, batches: int = 1) -> list[Any]:
         rows = concatenate(list(islice(self.batches, batches)))
         self.consumed += batches * self.batch
         count, pieces = row_count(rows), self.share.pieces
@@ -63,7 +79,8 @@ class BlockStream:
         self.batches = rechunk(self._read_ahead(self.consumed), len(self.share.columns))
 
     def close(self) -> None:
-        self.reader.shutdown(cancel_futures=True)
+        self.fetchers.shutdown(wait=False, cancel_futures=True)
+        self.reader.shutdown(wait=False, cancel_futures=True)
 
     def _read_ahead(self, start: int) -> Iterator[Rows]:
         windows = self.order.windows(start, self.share.columns)
@@ -76,6 +93,5 @@ class BlockStream:
     def _gather_next(self, windows: Iterator[Window]) -> Rows:
         window = next(windows)
         numbers, places = np.unique(window.blocks, return_inverse=True)
-        sizes = self.order.block_sizes[numbers]
-        joined = concatenate([self.read_block(number) for number in numbers.tolist()])
-        return take(joined, (np.cumsum(sizes) - sizes)[places] + window.rows) | {"position": window.positions}
+        blocks = list(self.fetchers.map(self.read_block, numbers.tolist()))
+        return gather(blocks, places, window.rows) | {"position": window.positions}

@@ -32,7 +32,7 @@ class Engine:
         ranks = f"{self.world.size} {self.world.device.type} rank{'s' * (self.world.size > 1)}"
         return f"{kind}, {precision}, {ranks}"
 
-    def update(self, phase: Phase, pieces: Sequence[Any], lr: float) -> tuple[dict[str, Tensor], bool]:
+    def update(self, phase: Phase, pieces: Sequence[Any], lr: float) -> tuple[dict[str, Tensor], Tensor | bool]:
         """One optimiser step on the mean loss of the global batch.
 
         Returns this rank's sums of the loss's values, and whether the step was skipped for a non-finite gradient.
@@ -49,6 +49,7 @@ class Engine:
             with mixed_precision(self.dtype, self.world.device):
                 values = {name: value.sum() for name, value in phase.loss(piece).items()}
             sums.update({name: value.detach() + sums.get(name, 0) for name, value in values.items()})
+            self.world.reach_exchange()
             return values["loss"] * weight
 
         for number, piece in enumerate(pieces, start=1):

@@ -81,6 +81,10 @@ class DdpLearner(Learner):
         super().__init__(network, recipe, dtype, world)
         # The parameters alone, or DDP would send the constant buffers again before every update.
         self.wrapped = DistributedDataParallel(WholeLoss(nn.ParameterList(self.parameters)))
+        # DDP regroups its buckets after the first backward pass, and the grouping decides how the sums round. An idle
+        # pass settles it now, so that a resumed run adds as the unbroken one does.
+        self.wrapped(lambda: sum(parameter.sum() for parameter in self.parameters)).backward()
+        network.zero_grad()
 
     def _without_communication(self) -> AbstractContextManager:
         return self.wrapped.no_sync()

@@ -1,5 +1,6 @@
 """Mixed precision: weights and optimiser state in fp32, matrix products in a narrower type."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -29,6 +30,19 @@ def mixed_precision(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
             if device.type == "cpu" and not (dtype == torch.bfloat16 and has_bf16(device)):
                 stack.enter_context(_RoundedProducts(dtype))
         yield
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Enter it before the first use of a GPU, when cuBLAS and NCCL read their settings."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 class _RoundedProducts(TorchFunctionMode):

@@ -4,7 +4,6 @@ DeepSpeed's own do not serve: with fp16 autocast, ZeRO 1 and 2 clip the gradient
 lower the scale after an overflow, and ZeRO 0 applies a NaN gradient in bf16.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,15 +23,19 @@ class StepGuard:
         self.optimizer, self.clip, self.scale_loss, self.sum_shards = optimizer, clip, scale_loss, sum_shards
         self.scale = _FIRST_SCALE if scale_loss else 1.0
         self.steps_since_overflow = 0
-        self.stepped = False
+        self.is_refused: Tensor | bool = True
         self.unguarded_step = optimizer.step
         optimizer.step = self._step  # type: ignore[method-assign, assignment]
 
-    def finish_update(self) -> bool:
-        """Adapt the loss scale. Returns whether the update was lost to a fault, which an overflow is not."""
-        stepped, self.stepped = self.stepped, False
-        if not self.scale_loss or (not stepped and self.scale <= 1):
-            return not stepped
+    def finish_update(self) -> Tensor | bool:
+        """Adapt the loss scale. Returns whether the update was lost to a fault, which an overflow is not.
+
+        Unless the loss is scaled, the answer stays on the device, so that the host can run ahead.
+        """
+        is_refused, self.is_refused = self.is_refused, True
+        if not self.scale_loss or (is_refused and self.scale <= 1):
+            return is_refused
+        stepped = not is_refused
         self.steps_since_overflow = self.steps_since_overflow + 1 if stepped else 0
         if not stepped:
             self.scale /= 2
@@ -49,11 +52,15 @@ class StepGuard:
 
     def _step(self) -> None:
         gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = math.sqrt(self.sum_shards(torch.nn.utils.get_total_norm(gradients).square())) / self.scale
-        if not math.isfinite(norm):
+        norm = self.sum_shards(torch.nn.utils.get_total_norm(gradients).square()).sqrt() / self.scale
+        self.is_refused = ~norm.isfinite()
+        divisor = None
+        if self.clip or self.scale_loss:
+            divisor = self.scale * (norm / self.clip).clamp(min=1) if self.clip else torch.full_like(norm, self.scale)
+        if self.optimizer.defaults.get("fused"):  # it divides and refuses by itself, as it does for torch's GradScaler
+            vars(self.optimizer).update(grad_scale=divisor, found_inf=self.is_refused.float())
+        elif self.is_refused:
             return
-        factor = (self.clip / norm if 0 < self.clip < norm else 1) / self.scale
-        if factor != 1:
-            torch._foreach_mul_(gradients, factor)
+        elif divisor is not None:
+            torch._foreach_div_(gradients, divisor)
         self.unguarded_step()
-        self.stepped = True

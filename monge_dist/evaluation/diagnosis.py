@@ -21,7 +21,7 @@ def diagnose(cost: NamedCost, transport_cost: float, test: TwoSample, gaps: Gaps
     if test.p_value < _SIGNIFICANCE:
         notes.append("The two-sample test tells the mapped source from the target; mismatch says by how much.")
     if gaps is None:
-        return Diagnosis(values, [*notes, "This objective ignores the cost, so it has no error estimate."])
+        return Diagnosis(values, [*notes, "This objective has no potential for the cost, so it has no error estimate."])
     values |= {
         "map_gap": gaps.map_gap,
         "potential_gap": gaps.potential_gap,

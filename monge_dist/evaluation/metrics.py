@@ -6,17 +6,58 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_PIECE_ENTRIES = 2**24
+from monge_dist.evaluation.estimates import Estimate, Scores
+
+MOST_COMPARED_ROWS = 10_000  # a random sample of a larger set, so that the time grows only in step with its size
+_NEIGHBOURS = 5
+_PIECE_ENTRIES = 2**22
 
 
-def paired_scores(mapped: Tensor, true: Tensor) -> dict[str, float]:
-    """Cosine alone rewards a collapsed map, so the three always go together."""
-    mapped, true = functional.normalize(mapped.float(), dim=-1), functional.normalize(true.float(), dim=-1)
-    return {
-        "cosine": float((mapped * true).sum(dim=-1).mean()),
-        "recall_at_1": float((nearest(mapped, true).cpu() == torch.arange(len(true))).float().mean()),
-        "energy": energy_distance(mapped, true),
-    }
+class PairedScorer:
+    """Cosine alone rewards a collapsed map, so the scores always go together."""
+
+    def __init__(self, true: Tensor) -> None:
+        self.true = functional.normalize(true.float())
+        self.sample = torch.randperm(len(true), generator=torch.Generator().manual_seed(0))[:MOST_COMPARED_ROWS]
+        sampled, neighbours = self.true[self.sample], min(_NEIGHBOURS, len(self.sample) - 1)
+        found = [(d.sum(dim=1), d.topk(neighbours + 1, largest=False)[0][:, -1]) for d in _distances(sampled, sampled)]
+        self.distances_within, self.radii = map(torch.cat, zip(*found, strict=True))
+
+    def __call__(self, mapped: Tensor) -> Scores:
+        mapped = functional.normalize(mapped.to(self.true))
+        scores = {"cosine": Estimate.of_mean((mapped * self.true).sum(dim=1))}
+        ranks = self._ranks(mapped[self.sample])
+        scores |= {f"recall_at_{k}": Estimate.of_share(ranks < k) for k in (1, 5, 10)}
+        return scores | self._distribution_scores(mapped[self.sample], self.true[self.sample])
+
+    def _ranks(self, queries: Tensor) -> Tensor:
+        """How many of all the images come before each query's own. Of equal ones, the earlier comes first."""
+        ranks, columns = [], torch.arange(len(self.true), device=queries.device)
+        for start, piece in _pieces(queries, self.true):
+            cosines, own = piece @ self.true.T, self.sample[start : start + len(piece), None].to(queries.device)
+            own_cosine = cosines.gather(1, own)
+            ranks.append(torch.where(columns < own, cosines >= own_cosine, cosines > own_cosine).sum(dim=1))
+        return torch.cat(ranks)
+
+    def _distribution_scores(self, a: Tensor, b: Tensor) -> Scores:
+        """Precision and coverage as Naeem et al. (2020) define them. The energy distance leaves out i = j."""
+        across, is_covered = a.new_zeros(len(a), dtype=torch.float64), a.new_zeros(len(b), dtype=torch.bool)
+        is_realistic = []
+        for start, piece in _pieces(a, b):
+            distances = torch.cdist(piece, b)
+            inside = distances <= self.radii
+            is_realistic.append(inside.any(dim=1))
+            is_covered |= inside.any(dim=0)
+            distances.diagonal(start).zero_()  # true pairs would bias the energy distance low
+            across[start : start + len(piece)] += distances.sum(dim=1)
+            across += distances.sum(dim=0)
+        within = torch.cat([distances.sum(dim=1) for distances in _distances(a, a)])
+        energy = Estimate.of_mean((across - within - self.distances_within) / (len(a) - 1))
+        return {
+            "energy": Estimate(energy.value, 2 * (energy.margin or 0)),  # each row counts twice in a U-statistic
+            "precision": Estimate.of_share(torch.cat(is_realistic)),
+            "coverage": Estimate.of_share(is_covered),
+        }
 
 
 def nearest(queries: Tensor, candidates: Tensor) -> Tensor:
@@ -25,20 +66,21 @@ def nearest(queries: Tensor, candidates: Tensor) -> Tensor:
     return torch.cat([(piece @ candidates.T).argmax(dim=1) for _, piece in _pieces(queries, candidates)])
 
 
-def energy_distance(a: Tensor, b: Tensor) -> float:
-    """2 E‖a − b‖ − E‖a − a'‖ − E‖b − b'‖. Every mean leaves out i = j, or true pairs would bias it low."""
-    return 2 * _mean_distance(a, b) - _mean_distance(a, a) - _mean_distance(b, b)
+def sliced_wasserstein(a: Tensor, b: Tensor, directions: int = 256) -> float:
+    """The root mean square, over random directions, of the Wasserstein-2 distance along them."""
+    rows = min(len(a), len(b))
+    lines = functional.normalize(torch.randn(directions, a.shape[1], generator=torch.Generator().manual_seed(0)))
+    a, b = ((lines @ side[:rows].float().cpu().T).sort().values for side in (a, b))
+    return float((a - b).square().mean().sqrt())
 
 
-def _mean_distance(a: Tensor, b: Tensor) -> float:
-    total = 0.0
+def _distances(a: Tensor, b: Tensor) -> Iterator[Tensor]:
     for start, piece in _pieces(a, b):
         distances = torch.cdist(piece, b)
         distances.diagonal(start).zero_()
-        total += float(distances.sum(dim=1).double().sum())
-    return total / (len(a) * len(b) - min(len(a), len(b)))
+        yield distances
 
 
 def _pieces(rows: Tensor, against: Tensor) -> Iterator[tuple[int, Tensor]]:
-    size = max(1, _PIECE_ENTRIES // len(against))
+    size = max(64, _PIECE_ENTRIES // len(against))
     return ((start, rows[start : start + size]) for start in range(0, len(rows), size))

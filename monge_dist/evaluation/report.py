@@ -4,7 +4,7 @@ import base64
 import io
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from PIL import Image
 
 from monge_dist.data.storage import Location
 from monge_dist.evaluation.diagnosis import Diagnosis
+from monge_dist.evaluation.estimates import Scores, values_of
 
 
 @dataclass(frozen=True)
@@ -28,32 +29,49 @@ class Figure:
         return buffer.getvalue()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
     title: str
-    facts: dict[str, Any]
-    scores: Mapping[str, Mapping[str, float]]  # by map, then by metric
-    diagnosis: Mapping[str, float] = field(default_factory=dict)  # of our map, without pairs
-    notes: list[str] = field(default_factory=list)
+    scores: dict[str, Scores] = field(default_factory=dict)  # by map
     figures: list[Figure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    not_computed: dict[str, str] = field(default_factory=dict)  # and why
+    details: dict[str, Any] = field(default_factory=dict)  # for the JSON alone
+    diagnosis: Mapping[str, float] = field(default_factory=dict)  # of our map, without pairs
 
-    @staticmethod
-    def of_diagnosis(run_name: str, step: int, diagnosis: Diagnosis, figures: list[Figure]) -> "Report":
-        return Report(f"Monge map: {run_name}", {"step": step}, {}, diagnosis.values, diagnosis.notes, figures)
+    def of_run(self, name: str, step: int, diagnosis: Diagnosis) -> "Report":
+        facts, notes = {"step": step} | self.facts, self.notes + diagnosis.notes
+        return replace(self, title=f"{self.title}: {name}", facts=facts, notes=notes, diagnosis=diagnosis.values)
 
     @property
     def table(self) -> list[list[str]]:
-        metrics = list(dict.fromkeys(metric for scores in self.scores.values() for metric in scores))
-        rows = [
-            [name, *(f"{scores[metric]:.4g}" if metric in scores else "" for metric in metrics)]
-            for name, scores in self.scores.items()
-        ]
-        return [["map", *metrics], *rows] if rows else []
+        """A row for each metric, and a column for each map."""
+        metrics = dict.fromkeys(metric for scores in self.scores.values() for metric in scores)
+        rows = [[metric, *(str(scores.get(metric, "")) for scores in self.scores.values())] for metric in metrics]
+        return [["", *self.scores], *rows] if rows else []
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*(f"Not computed: {what}, since {why}." for what, why in self.not_computed.items()), *self.notes]
 
     def write(self, folder: Path) -> None:
         out = Location.of(folder)
-        content = {**self.facts, "scores": self.scores, "diagnosis": self.diagnosis, "notes": self.notes}
-        (out / "report.json").write(json.dumps(content, indent=1).encode())
+        content = self.facts | {
+            "scores": {name: values_of(scores) for name, scores in self.scores.items()},
+            "intervals": {
+                name: {
+                    metric: [value - margin, value + margin]
+                    for metric, (value, margin) in scores.items()
+                    if margin is not None
+                }
+                for name, scores in self.scores.items()
+            },
+            "not_computed": self.not_computed,
+            "diagnosis": self.diagnosis,
+            "notes": self.notes,
+        }
+        (out / "report.json").write(json.dumps(content | self.details, indent=1).encode())
         for figure in self.figures:
             (out / f"{figure.name}.png").write(figure.png)
         pages = Environment(loader=PackageLoader("monge_dist.evaluation", "."), autoescape=True)
@@ -64,4 +82,4 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
         lines += [f"{name:<24} {value:.4g}" for name, value in self.diagnosis.items()]
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, *self.remarks])

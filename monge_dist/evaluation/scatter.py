@@ -1,9 +1,9 @@
 """A picture of a map between point clouds."""
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from PIL import Image
+
+from monge_dist.evaluation.canvas import new_figure, rendered
 
 _POINTS, _ARROWS = 1500, 50
 
@@ -12,7 +12,7 @@ def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Imag
     """Left: the source, coloured by position. Right: the same points after the map, over the target in grey."""
     source, mapped, target = (values[:_POINTS].astype(float) for values in (source, mapped, target))
     one_space = source.shape[1] == target.shape[1]
-    figure = Figure((10, 4.8), dpi=90, layout="constrained")
+    figure = new_figure(10, 4.8)
     left, right = figure.subplots(1, 2)
     if one_space:
         source, mapped, target = _in_plane([source, mapped, target])
@@ -29,9 +29,7 @@ def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Imag
     right.scatter(*mapped.T, **colours)
     left.set_title("source, and where the map sends it" if one_space else "source, in its first columns")
     right.set_title("mapped source, over the target in grey")
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    return rendered(figure)
 
 
 def _in_plane(clouds: list[np.ndarray]) -> list[np.ndarray]:

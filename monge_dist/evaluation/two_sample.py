@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from monge_dist.core.protocols import Verdict
+
 BROKEN_MISMATCH = 0.1
 _MOST_ROWS = 2000
 
@@ -42,8 +44,8 @@ class MismatchWatch:
         self.mismatch, self.tolerance = mismatch, BROKEN_MISMATCH + 10 / rows
         self.first = mismatch(first_map)
 
-    def fault(self, transport: nn.Module) -> str | None:
-        """Set if the map is much worse than it started."""
-        if (found := self.mismatch(transport)) < self.tolerance + 1.5 * self.first:
-            return None
-        return f"the map has left the target (mismatch {found:.2g})"
+    def judge(self, transport: nn.Module) -> Verdict:
+        """The map is broken if it is much worse than it started."""
+        found = self.mismatch(transport)
+        is_sound = found < self.tolerance + 1.5 * self.first
+        return Verdict(found, None if is_sound else f"the map has left the target (mismatch {found:.2g})")

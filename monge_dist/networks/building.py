@@ -1,14 +1,29 @@
 """From a description to a module."""
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from pydantic import BaseModel
 from torch import nn
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.specs import NetworkSpec
-from monge_dist.networks.canonical import CanonicalMap, GradientField, ScaleGroup
-from monge_dist.networks.layers import SkipNetwork, gated_network, mlp
+from monge_dist.networks.canonical import CanonicalMap, GradientField, MonotoneMap, ScaleGroup, TwoWayMap
+from monge_dist.networks.convex_baselines import IcnnGradient, InputConvexGradientNetwork
+from monge_dist.networks.images import Inpainter
+from monge_dist.networks.layers import SkipNetwork, Waves, gated_network, mlp
+from monge_dist.networks.monotone import CascadedMGN, ModularMGN, MonotoneNetwork
 from monge_dist.networks.standard import StandardMap
-from monge_dist.networks.transformer import TokenTransformer
+
+if TYPE_CHECKING:
+    from monge_dist.networks.globe import GlobeMap
+
+_MONOTONE: dict[str, Callable[[int, int, int], MonotoneNetwork]] = {
+    "cmgn": CascadedMGN,
+    "mmgn": ModularMGN,
+    "icnn": IcnnGradient,
+    "icgn": InputConvexGradientNetwork,
+}
 
 
 class Canonical(BaseModel, frozen=True):
@@ -19,6 +34,7 @@ class Canonical(BaseModel, frozen=True):
 class MapDescription(BaseModel, frozen=True):
     """All that an exported map needs besides its weights."""
 
+    task: str = "arrays"  # whose way of applying it suits
     network: NetworkSpec
     source_width: int
     target_width: int
@@ -29,32 +45,54 @@ class MapDescription(BaseModel, frozen=True):
     source_names: list[str] | None = None
     target_names: list[str] | None = None
     needs_fp64: bool = False
+    shape: tuple[int, ...] | None = None  # of the images, or of the land's grid
 
 
 def vector_network(spec: NetworkSpec, inputs: int, outputs: int) -> nn.Module:
+    if spec.kind in _MONOTONE:
+        return _MONOTONE[spec.kind](inputs, spec.width, spec.layers)
+    if spec.frequency:
+        waves = Waves(inputs, spec.width // 2, spec.frequency)
+        return nn.Sequential(waves, vector_network(spec.model_copy(update={"frequency": 0}), waves.outputs, outputs))
     if spec.kind == "gated":
         return gated_network(inputs, outputs, spec.width, spec.layers, round(spec.feed_forward * spec.width))
     return (SkipNetwork if spec.kind == "skip" else mlp)(inputs, outputs, spec.width, spec.layers)
 
 
 def build_map(description: MapDescription) -> nn.Module:
+    if description.task == "population":
+        return build_globe_map(description)
+    if description.task == "inpainting" and description.shape:
+        return Inpainter(description.network, description.shape[0])
     return build_canonical_map(description) if description.canonical else build_standard_map(description)
+
+
+def build_globe_map(description: MapDescription) -> "GlobeMap":
+    from monge_dist.networks.globe import GlobeMap
+
+    height, width = description.shape or ()
+    return GlobeMap(vector_network(description.network, 3, 3), (height, width))
 
 
 def build_standard_map(description: MapDescription) -> StandardMap:
     spec, inputs, outputs = description.network, description.source_width, description.target_width
     if description.token_width is None:
         return StandardMap(vector_network(spec, inputs, outputs), inputs, outputs, description.on_sphere)
+    from monge_dist.networks.transformer import TokenTransformer  # torch's attention module is slow to import
+
     return StandardMap(TokenTransformer(spec, description.token_width, inputs, outputs), inputs, outputs, True)
 
 
 def build_canonical_map(description: MapDescription) -> CanonicalMap:
     spec, canonical = description.network, description.canonical
     assert canonical is not None
+    if spec.kind in _MONOTONE:
+        network = _MONOTONE[spec.kind](canonical.rank, spec.width, spec.layers)
+        return MonotoneMap(network, description.source_width, canonical.rank)
     narrow = spec.model_copy(update={"width": min(spec.width, 32), "layers": min(spec.layers, 2)})
 
     def scalar_network(inputs: int, is_largest_scale: bool) -> nn.Module:
         return vector_network(spec if is_largest_scale else narrow, inputs, 1)
 
     onward, back = (GradientField(scalar_network, canonical.groups) for _ in range(2))
-    return CanonicalMap(onward, back, description.source_width, canonical.rank, description.on_sphere)
+    return TwoWayMap(onward, back, description.source_width, canonical.rank, description.on_sphere)

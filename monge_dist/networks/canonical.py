@@ -1,4 +1,4 @@
-"""For the quadratic cost: the map and its inverse as gradients of scalar networks, in canonical coordinates."""
+"""For the quadratic cost: maps that are gradients, in canonical coordinates."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist.core.gaussian import CanonicalCoordinates
+from monge_dist.networks.monotone import MonotoneNetwork
 from monge_dist.networks.standard import Units, as_floats
 
 _SCALE_RATIO = 10
@@ -78,32 +79,62 @@ class GradientField(nn.Module):
 
 
 class CanonicalMap(nn.Module):
+    """Takes and gives points in the data's units, and moves them in canonical coordinates."""
+
     encode_source: Tensor
     encode_target: Tensor
     decode_target: Tensor
 
-    def __init__(self, onward: GradientField, back: GradientField, width: int, rank: int, on_sphere: bool) -> None:
+    def __init__(self, width: int, rank: int, on_sphere: bool) -> None:
         super().__init__()
-        self.onward, self.back = onward, back
         self.source, self.target = Units(width, on_sphere), Units(width, on_sphere)  # these only centre
         self.register_buffer("encode_source", torch.zeros(width, rank, dtype=torch.float64))
         self.register_buffer("encode_target", torch.zeros(width, rank, dtype=torch.float64))
         self.register_buffer("decode_target", torch.zeros(rank, width, dtype=torch.float64))
 
+    def move(self, z: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def match(self, coordinates: CanonicalCoordinates) -> None:
         for name in ("encode_source", "encode_target", "decode_target"):
             self.get_buffer(name).copy_(getattr(coordinates, name))
-        self.onward.match(coordinates.scales)
-        self.back.match(coordinates.scales)
 
     def encode(self, points: Tensor, is_source: bool) -> Tensor:
         units, matrix = (self.source, self.encode_source) if is_source else (self.target, self.encode_target)
-        return (units.standardise(points) @ matrix.to(points)).to(self.onward.gains)
+        return (units.standardise(points) @ matrix.to(points)).to(next(self.parameters()))
 
     def forward(self, points: Tensor) -> Tensor:
         x = as_floats(points)
         if x.dim() == 1 and len(self.encode_source) == 1:  # many numbers, as `fit` takes them
             return self(x[:, None]).squeeze(1)
-        z = self.encode(x, is_source=True)
-        w = z + self.onward.value_and_step(z)[1]
-        return self.target.restore(w.to(x) @ self.decode_target.to(x))
+        return self.target.restore(self.move(self.encode(x, is_source=True)).to(x) @ self.decode_target.to(x))
+
+
+class TwoWayMap(CanonicalMap):
+    def __init__(self, onward: GradientField, back: GradientField, width: int, rank: int, on_sphere: bool) -> None:
+        super().__init__(width, rank, on_sphere)
+        self.onward, self.back = onward, back
+
+    def move(self, z: Tensor) -> Tensor:
+        return z + self.onward.value_and_step(z)[1]
+
+    def match(self, coordinates: CanonicalCoordinates) -> None:
+        super().match(coordinates)
+        self.onward.match(coordinates.scales)
+        self.back.match(coordinates.scales)
+
+
+class MonotoneMap(CanonicalMap):
+    """Decoding is a multiple of the transpose of encoding, so the whole is the gradient of a convex function too."""
+
+    def __init__(self, network: MonotoneNetwork, width: int, rank: int) -> None:
+        super().__init__(width, rank, on_sphere=False)
+        self.network = network
+
+    def move(self, z: Tensor) -> Tensor:
+        return self.network(z)
+
+    def inverse(self, points: Tensor) -> Tensor:
+        y = as_floats(points)
+        z = self.network.inverse(self.encode(y, is_source=False))
+        return self.source.restore(z.to(y) @ torch.linalg.pinv(self.encode_source).to(y))

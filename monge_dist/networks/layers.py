@@ -50,6 +50,24 @@ class SkipNetwork(nn.Module):
         return self.output(hidden)
 
 
+class Waves(nn.Module):
+    """Puts sines and cosines along random directions beside the input, so that a network can draw fine detail."""
+
+    vectors: Tensor
+
+    def __init__(self, inputs: int, count: int, frequency: float) -> None:
+        super().__init__()
+        self.outputs = inputs + 2 * count
+        frequencies = frequency ** torch.linspace(0, 1, count)
+        self.register_buffer("vectors", functional.normalize(torch.randn(inputs, count), dim=0) * frequencies)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            angles = x @ self.vectors
+            sizes = self.vectors.norm(dim=0).rsqrt()
+            return torch.cat([x, sizes * angles.sin(), sizes * angles.cos()], dim=-1)
+
+
 class GatedBlock(nn.Module):
     """A residual SwiGLU layer."""
 

@@ -9,11 +9,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from monge_dist.config.clip import ClipId
-
 _PATCH = 4  # the U-Net works on patches of this side, which saves most of its arithmetic
 _CONDITION_WIDTH = 128
-_SAMPLING_STEPS = 8
 
 
 class SmallDecoder(ModelMixin, ConfigMixin):
@@ -21,6 +18,7 @@ class SmallDecoder(ModelMixin, ConfigMixin):
 
     embedding_mean: Tensor
     embedding_spread: Tensor
+    sampling_steps = 8
 
     @register_to_config
     def __init__(
@@ -49,12 +47,8 @@ class SmallDecoder(ModelMixin, ConfigMixin):
         )
 
     @property
-    def clip(self) -> ClipId:
-        return ClipId(name=self.config.clip_name, pretrained=self.config.clip_pretrained)
-
-    @property
-    def width(self) -> int:
-        return self.config.embedding_width
+    def norm(self) -> float:
+        return float((self.embedding_mean.square() + self.embedding_spread.square()).sum().sqrt())
 
     def forward(self, noisy: Tensor, timesteps: Tensor, embeddings: Tensor) -> Tensor:
         condition = self.condition((embeddings - self.embedding_mean) / self.embedding_spread)
@@ -69,7 +63,7 @@ class SmallDecoder(ModelMixin, ConfigMixin):
         shape = (3, self.config.side, self.config.side)
         pixels = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
         pixels, embeddings = pixels.to(self.device), embeddings.to(self.device, torch.float32)
-        self.scheduler.set_timesteps(_SAMPLING_STEPS)
+        self.scheduler.set_timesteps(self.sampling_steps)
         for timestep in self.scheduler.timesteps:
             result = self.scheduler.step(self(pixels, timestep, embeddings), timestep, pixels)
             pixels = result.prev_sample

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from monge_dist.config.errors import MongeError
-from monge_dist.core.gaussian import Gaussian, monge_matrix
+from monge_dist.core.gaussian import Gaussian, as_divisor, monge_matrix
 from monge_dist.core.linear_start import LinearStart
 from monge_dist.core.points import Points, vectors, with_vectors
 
@@ -46,7 +46,7 @@ class Units(nn.Module):
                 f"the map takes points of width {len(self.mean)}, not an input of shape {tuple(values.shape)}"
             )
         values = functional.normalize(values, dim=-1, eps=1e-30) if self.on_sphere else values
-        return (values - self.mean.to(values)) / self.spread.where(self.spread > 0, torch.inf).to(values)
+        return (values - self.mean.to(values)) / as_divisor(self.spread).to(values)
 
     def restore(self, standard: Tensor) -> Tensor:
         values = self.mean.to(standard) + self.spread.to(standard) * standard

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist.config.specs import NetworkSpec
+from monge_dist.core.hardware import on_device
 from monge_dist.core.points import Captions
 from monge_dist.core.ragged import segment_indices
 from monge_dist.networks.attention import PackedSequences
@@ -23,7 +24,7 @@ class TransformerBlock(nn.Module):
 
     def forward(self, hidden: Tensor, sequences: PackedSequences, last_only: bool) -> Tensor:
         normed = self.norm(hidden)
-        key, value = self.key_value(normed).chunk(2, dim=-1)
+        key, value = self.key_value(normed)[:, None].chunk(2, dim=-1)
         if last_only:
             hidden, normed = (part.index_select(0, sequences.last_positions) for part in (hidden, normed))
         attended = sequences.attend(self.query(normed).unflatten(-1, (self.heads, -1)), key, value, last_only)
@@ -55,9 +56,9 @@ class TokenTransformer(nn.Module):
         inputs = torch.cat(
             [self.embed_tokens(captions.tokens).float(), self.embed_pooled(captions.pooled) + self.query]
         )
-        hidden = inputs.index_select(0, torch.from_numpy(sources).to(device, non_blocking=True))
+        hidden = inputs.index_select(0, on_device(sources, device))
         sequences = PackedSequences(lengths, device)
         for number, block in enumerate(self.blocks, start=1):
             hidden = block(hidden, sequences, last_only=number == len(self.blocks))
-        hidden = hidden.index_select(0, torch.from_numpy(np.argsort(order)).to(device, non_blocking=True))
+        hidden = hidden.index_select(0, on_device(np.argsort(order), device))
         return self.output(self.norm(hidden))

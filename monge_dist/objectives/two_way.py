@@ -9,10 +9,10 @@ from torch import Tensor
 
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.protocols import Phase, Stream
-from monge_dist.networks.canonical import CanonicalMap, GradientField
+from monge_dist.networks.canonical import GradientField, TwoWayMap
 
 
-def two_way_phases(transport: CanonicalMap, streams: tuple[Stream, Stream], recipe: Recipe) -> tuple[Phase]:
+def two_way_phases(transport: TwoWayMap, streams: tuple[Stream, Stream], recipe: Recipe) -> tuple[Phase]:
     """The streams are in canonical coordinates."""
 
     def loss(batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

@@ -1,80 +1,151 @@
 """`shards build`: from the user's files to a shard set."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from monge_dist.config.build import BuildSpec
 from monge_dist.config.clip import DEFAULT_CLIP, ClipId
 from monge_dist.config.errors import MongeError
-from monge_dist.data.build_arrays import Side, split_pairs, write_arrays
-from monge_dist.data.shard_writer import ShardSetWriter, check_destination
-from monge_dist.data.storage import Location
-from monge_dist.data.tables import open_table
+from monge_dist.core.ragged import Rows, row_count
+from monge_dist.data.building import Build, Converter
+from monge_dist.data.converters import ClipConverter, PixelConverter
+from monge_dist.data.shard_writer import check_destination
+from monge_dist.data.sources.arrays import Side, array_units
+from monge_dist.data.sources.caption_tables import TABLE_EXTENSIONS
+from monge_dist.data.sources.discovery import find_units
+from monge_dist.data.sources.tars import TAR_EXTENSIONS, first_fields
+from monge_dist.data.sources.unit import TEXT_SIDE, Tally, Unit
+from monge_dist.data.storage import Location, expand
+from monge_dist.run.launcher import check_nproc, launch
 
 if TYPE_CHECKING:
     from monge_dist.core.encoder import Encoder
 
 
-@dataclass(frozen=True)
-class BuildOptions:
-    out: str
-    clip: str | None = None
-    pretrained: str | None = None
-    held_out: int | None = None
-    seed: int = 0
-    overwrite: bool = False
-
-    def destination(self) -> Location:
-        folder = Location.of(self.out)
-        check_destination(folder, self.overwrite)
-        return folder
-
-    def clip_id(self) -> ClipId:
-        from monge_dist.networks.clip import identify_clip
-
-        return identify_clip(self.clip or DEFAULT_CLIP, self.pretrained)
+def plan_build(spec: BuildSpec, out: str, overwrite: bool = False) -> Build:
+    """Refuses what can be refused without reading much."""
+    check_destination(folder := Location.of(out), overwrite)
+    units = input_units(spec)
+    converter: Converter = PixelConverter(spec.pixels, spec.grey) if spec.pixels else _clip_converter(spec, units)
+    return Build(units, converter, folder, spec.held_out, spec.seed)
 
 
-def build_from_photos(inputs: Sequence[str], options: BuildOptions) -> None:
-    from monge_dist.data.build_photos import plan_photos, write_photos
-    from monge_dist.data.photo_tars import find_tars
+def build(spec: BuildSpec, out: str, overwrite: bool = False, nproc: int | None = None) -> None:
+    """Does whatever is left to do."""
+    check_nproc(nproc, None)
+    planned = plan_build(spec, out, overwrite)
 
-    options.destination()  # refused now, and checked again when the writing starts
-    tars, clip = find_tars(inputs), options.clip_id()
-    plan = plan_photos(tars, options.held_out, options.seed)
-    encoder = _load_encoder(clip)
-    with ShardSetWriter(options.destination(), clip) as writer:
-        write_photos(plan, encoder, writer)
+    def run(stage: str) -> None:
+        if (workers := min(nproc or 1, len(planned.units))) > 1:
+            launch(partial(_as_worker, spec, out, overwrite, stage), workers)
+        else:
+            getattr(planned, stage)()
 
-
-def build_from_arrays(text: str, is_captions: bool, image: str, unpaired: bool, options: BuildOptions) -> None:
-    options.destination()
-    image_table = open_table(image)
-    images = Side.of_embeddings(image_table, "image")
-    if is_captions:
-        texts = Side.of_captions(Location.of(text))
-    else:
-        text_table = open_table(text)
-        _require_width(image_table.width, images.origin, text_table.width, text_table.origin)
-        texts = Side.of_embeddings(text_table, "text")
-    parts = None if unpaired else split_pairs(texts, images, options.held_out, options.seed)
-
-    clip = options.clip_id() if is_captions or options.clip or options.pretrained else None
-    if clip is not None:
-        from monge_dist.networks.clip import embedding_width
-
-        _require_width(image_table.width, images.origin, embedding_width(clip), f"the CLIP model {clip} (see --clip)")
-    encoder = _load_encoder(clip) if clip and is_captions else None
-    with ShardSetWriter(options.destination(), clip) as writer:
-        write_arrays(texts, images, parts, encoder, writer)
+    try:
+        run("scan")
+        planned.split  # noqa: B018
+    except MongeError:
+        if not planned.has_encoded:
+            planned.discard()
+        raise
+    run("encode")
+    planned.finish()
 
 
-def _require_width(width: int, origin: str, other_width: int, other_origin: str) -> None:
-    if width != other_width:
-        raise MongeError(f"{origin} has width {width} and {other_origin} has width {other_width}; they must be equal")
+def repacking(spec: BuildSpec, run_folder: Path) -> tuple[str, Callable[[], None]]:
+    """Where these tars of stored encodings go in a run folder, and the work that puts them there."""
+    tars = [tar for found in expand(spec.inputs) for tar in ([found] if found.is_file() else _tars_in(found))]
+    names = {name for tar in tars[:1] + tars[-1:] for name in first_fields(tar)}
+    if not names & {spec.fields.text, spec.fields.image}:
+        raise MongeError(
+            f"{' '.join(spec.inputs[:3])} has samples with {', '.join(sorted(names)) or 'nothing'}; "
+            "name the embeddings with data.fields.text and data.fields.image, or encode photos with `shards build`"
+        )
+    identity = repr([spec.fields, [(tar.name, tar.info()["size"]) for tar in tars]])
+    out = str(run_folder / f"shards-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
+    return out, partial(build, spec, out)
 
 
-def _load_encoder(clip: ClipId) -> "Encoder":
+def _tars_in(folder: Location) -> list[Location]:
+    return [folder / name for name in sorted(folder.sizes()) if name.lower().endswith(TAR_EXTENSIONS)]
+
+
+def _as_worker(spec: BuildSpec, out: str, overwrite: bool, stage: str) -> bool:
+    getattr(plan_build(spec, out, overwrite), stage)(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return True
+
+
+def input_units(spec: BuildSpec) -> list[Unit]:
+    has_table = bool(spec.inputs and spec.captions and not spec.unpaired)
+    if has_table and Location.of(spec.captions or "").suffix not in TABLE_EXTENSIONS:
+        raise MongeError(
+            f"with INPUT, --captions is a table that names the images ({', '.join(TABLE_EXTENSIONS)}), "
+            "or a list that is --unpaired"
+        )
+    texts = [Side.of_captions(spec.captions)] if spec.captions and not has_table else []
+    texts += [Side.of_embeddings(spec.text_emb, "text")] if spec.text_emb else []
+    images = [Side.of_embeddings(spec.image_emb, "image")] if spec.image_emb else []
+    units = find_units(spec.inputs, spec.fields, spec.captions if has_table else None)
+    if spec.unpaired:
+        units = [replace(unit, chunks=partial(_images_alone, unit)) for unit in units]
+        units += [*(array_units(images) if images else ()), *array_units(texts)]
+    elif images:
+        units += array_units(texts + images)
+    return units + [replace(unit, is_test=True) for unit in find_units(spec.test, spec.fields)]
+
+
+def _images_alone(unit: Unit, skipped: Tally) -> Iterator[Rows]:
+    for rows in unit.chunks(skipped):
+        if "photo" in rows or "image" in rows:
+            yield {name: column for name, column in rows.items() if name not in TEXT_SIDE}
+        else:
+            skipped["no image"] += row_count(rows)
+
+
+def _clip_converter(spec: BuildSpec, units: Sequence[Unit]) -> ClipConverter:
+    ends = dict.fromkeys([*units[:1], *[unit for unit in units if not unit.is_test][-1:], *units[-1:]])
+    samples = [next(filter(row_count, unit.chunks(Counter())), {}) for unit in ends]
+    has_bare_captions = any("caption" in rows and "text" not in rows for rows in samples)
+    tokens = spec.tokens or (
+        "encodings" if has_bare_captions or not any("text" in rows for rows in samples) else "none"
+    )
+    if spec.tokens in ("encodings", "ids") and not any({"caption", "tokens"} & rows.keys() for rows in samples):
+        raise MongeError(f"--tokens {spec.tokens} needs captions, and the input has none")
+    needs_clip = has_bare_captions or any("photo" in rows for rows in samples) or spec.tokens in ("encodings", "ids")
+    widths = {
+        f"the {field} embeddings": np.asarray(rows[field]).shape[1]
+        for rows in samples
+        for field in ("image", "text")
+        if field in rows
+    }
+    clip = None
+    if needs_clip or spec.clip or spec.pretrained:
+        from monge_dist.networks.clip import embedding_width, identify_clip
+
+        clip = identify_clip(spec.clip or DEFAULT_CLIP, spec.pretrained)
+        widths[f"the CLIP model {clip} (see --clip)"] = embedding_width(clip)
+    if len(set(widths.values())) > 1:
+        files = {"the image embeddings": spec.image_emb, "the text embeddings": spec.text_emb}
+        listing = " and ".join(f"{files.get(name) or name} has width {width}" for name, width in widths.items())
+        raise MongeError(f"{listing}; they must be equal")
+    return ClipConverter(clip, tokens, partial(_load_encoder, clip))
+
+
+def _load_encoder(clip: ClipId | None) -> "Encoder":
+    import torch
+
     from monge_dist.networks.clip import ClipEncoder
 
+    if clip is None:
+        raise MongeError("some of the input needs a CLIP model to encode it; name one with --clip")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     return ClipEncoder(clip)

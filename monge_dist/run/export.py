@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict
+from typing import Any
 
 from torch import nn
 
@@ -11,6 +12,7 @@ from monge_dist.data.storage import Location
 from monge_dist.evaluation.diagnosis import Diagnosis
 from monge_dist.networks.building import MapDescription, build_map
 from monge_dist.run.folder import MAP_NAME
+from monge_dist.training.checkpoints import is_checkpoint, read_checkpoint
 
 
 def save_map(
@@ -27,17 +29,29 @@ def save_map(
 
 class ExportedMap:
     def __init__(self, run: str | os.PathLike[str]) -> None:
-        """`run` is a run folder or an exported file, as a path or an fsspec URL."""
+        """`run` is a run folder, an exported file or a checkpoint, as a path or an fsspec URL."""
         location = Location.of(run)
-        if not location.fs.isfile(location.path):
+        if not location.is_file():
             folder, location = location, location / MAP_NAME
             if not location.exists():
                 cause = "has no map yet; its `train` command, run again, finishes it"
                 raise MongeError(f"{folder} {cause if (folder / 'recipe.toml').exists() else 'is not a run folder'}")
         self.location = location
-        state = deserialize("map", location.read(), str(location))
+        state = (
+            _of_checkpoint(location) if is_checkpoint(location) else deserialize("map", location.read(), str(location))
+        )
         self.description = MapDescription.model_validate(state["description"])
         self.step: int = state["step"]
         self.diagnosis = Diagnosis(**state["diagnosis"])
         self.module = build_map(self.description).requires_grad_(False).eval()
         self.module.load_state_dict(state["weights"])
+
+
+def _of_checkpoint(location: Location) -> dict[str, Any]:
+    state = deserialize("checkpoint", read_checkpoint(location) or b"", str(location))
+    if state["description"] is None:
+        raise MongeError(f"{location} has format version 1, which does not describe its map; resume the run instead")
+    return state | {
+        "weights": {name.removeprefix("map."): w for name, w in state["average"].items() if name.startswith("map.")},
+        "diagnosis": {"values": {}, "notes": ["A checkpoint has no error estimate."]},
+    }

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from monge_dist.config.fit_defaults import default_objective, fit_defaults
-from monge_dist.config.loading import override, parse, parse_recipe
+from monge_dist.config.loading import flatten, override, parse, parse_recipe
 from monge_dist.config.paths import IN_MEMORY
 from monge_dist.config.recipe import ArraysRecipe
+from monge_dist.config.specs import MONOTONE_KINDS
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.plan import RunPlan
 from monge_dist.run.preflight import array_inputs
@@ -29,6 +30,9 @@ def plan_fit(
         stated |= {f"data.{role}": _spelled(data), f"data.{role}_weights": _spelled(weights)}
     stated |= settings
     # Parsed once without the defaults, so that a mistyped key is refused before the data are read.
+    stated = dict(flatten(stated))
+    if stated.get("objective") == "likelihood":
+        stated.setdefault("map.kind", "cmgn")
     asked = parse(ArraysRecipe, override({}, stated))
     sides = [
         (data, weights if weights is not None else getattr(asked.data, f"{role}_weights"))
@@ -40,7 +44,8 @@ def plan_fit(
         max(inputs.source.width, inputs.target.width),
         min(inputs.source.effective_rows, inputs.target.effective_rows),
     )
-    objective = asked.objective if "objective" in stated else default_objective(inputs.cost.name, width)
+    is_decided = "objective" in stated or asked.map.kind in MONOTONE_KINDS
+    objective = asked.objective if is_decided else default_objective(inputs.cost.name, width)
     recipe = parse_recipe(override(fit_defaults(objective, width, rows, asked.train.max_seconds), stated))
     return RunPlan(recipe, RunFolder(out), inputs, started)
 

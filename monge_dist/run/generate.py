@@ -1,21 +1,23 @@
 """From captions to pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.core.hardware import default_device
-from monge_dist.networks.clip import ClipEncoder
+from monge_dist.run.evaluate import recipe_for_use
 from monge_dist.run.export import ExportedMap
 from monge_dist.run.folder import RunFolder
-from monge_dist.run.pictures import picture_paths, picture_source
-from monge_dist.tasks.text_to_image import map_captions, text_fields
+from monge_dist.run.preflight import open_encodings
+from monge_dist.tasks.text_to_image.captions import CaptionReader
+from monge_dist.tasks.text_to_image.pictures import DecodedPictures, NearestPictures, Pictures, picture_paths
 
 
-def generate(folder: RunFolder, captions: Sequence[str], out: Path, decoder: str | None, seed: int) -> list[Path]:
+def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: Mapping[str, Any]) -> list[Path]:
     """Pictures that are already in `out` stay: the new ones are numbered after them."""
-    recipe, exported = folder.read_recipe(), ExportedMap(folder.path)
+    recipe, exported, device = recipe_for_use(folder, overrides), ExportedMap(folder.path), default_device()
     if not isinstance(recipe, TextToImageRecipe) or exported.description.clip is None:
         raise MongeError(
             f"{folder.path} does not name a CLIP model to encode captions with; "
@@ -23,14 +25,18 @@ def generate(folder: RunFolder, captions: Sequence[str], out: Path, decoder: str
         )
     if not all(caption.strip() for caption in captions):
         raise MongeError("a caption is empty")
-    pictures = picture_source(recipe, exported.description, decoder)
-    encoded = ClipEncoder(exported.description.clip).encode_captions(captions)
-    rows = {field: encoded[field] for field in text_fields(exported.description)}
-    embeddings = map_captions(exported.module.to(default_device()), [rows])
+    spec, reader = recipe.decoder, CaptionReader(exported.description, device)
+    pictures: Pictures = (
+        DecodedPictures(spec, exported.description, device)
+        if spec.name
+        else NearestPictures(open_encodings(recipe, folder))
+    )
+    repeated = [caption for caption in captions for _ in range(spec.samples if spec.name else 1)]
+    embeddings = reader.map(exported.module.to(device), [reader.encode(repeated)])
 
     out.mkdir(parents=True, exist_ok=True)
     taken = [int(number) for file in out.glob("*-*.png") if (number := file.name.partition("-")[0]).isdecimal()]
-    paths = picture_paths(out, captions, pictures.label, first=max(taken, default=-1) + 1)
-    for path, picture in zip(paths, pictures(embeddings, seed), strict=True):
+    paths = picture_paths(out, repeated, pictures.label, first=max(taken, default=-1) + 1)
+    for path, picture in zip(paths, pictures(embeddings, range(spec.seed, spec.seed + len(paths))), strict=True):
         picture.save(path)
     return paths

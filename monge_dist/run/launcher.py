@@ -2,32 +2,55 @@
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import cloudpickle
-
 from monge_dist.config.errors import MongeError
-from monge_dist.config.ranks import loopback_environment
+from monge_dist.config.ranks import FAULT_FILE_VARIABLE, launched_ranks, loopback_environment
 from monge_dist.config.signals import STOP_SIGNALS, STOPPED_EXIT_CODE, on_stop_signal
-from monge_dist.run.plan import RunPlan
 
 
-def launch(plan: RunPlan, ranks: int) -> bool:
-    """Returns whether the run finished. A stop signal is passed on, and a second Ctrl-C ends the ranks at once."""
+def gpu_count() -> int:
+    if not (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")):
+        return 0  # no driver, so spare the seconds that importing torch takes
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def check_nproc(nproc: int | None, launched: int | None) -> None:
+    if launched is not None and nproc is not None:
+        raise MongeError("--nproc starts ranks itself; leave it out under torchrun or another launcher")
+    if nproc and nproc > 1 and 0 < (gpus := gpu_count()) < nproc:
+        raise MongeError(f"--nproc {nproc} is more than the {gpus} GPUs of this machine")
+
+
+def on_ranks(work: Callable[[], bool], nproc: int | None) -> None:
+    """Do `work` in this process, which may be another launcher's rank, or in each of `nproc` new ones."""
+    check_nproc(nproc, launched_ranks())
+    if nproc and nproc > 1:
+        launch(work, nproc)
+    else:
+        work()
+
+
+def launch(work: Callable[[], bool], ranks: int, saves_on_signal: bool = False) -> bool:
+    """Returns whether the work finished. If it `saves_on_signal`, only a second Ctrl-C ends the ranks at once."""
     children: list[subprocess.Popen] = []
     signals: list[int] = []
 
     def pass_on(number: int) -> None:
         signals.append(number)
         for child in children:
-            child.send_signal(signal.SIGKILL if signals.count(signal.SIGINT) > 1 else signal.SIGTERM)
+            is_gentle = saves_on_signal and signals.count(signal.SIGINT) < 2
+            child.send_signal(signal.SIGTERM if is_gentle else signal.SIGKILL)
 
     with TemporaryDirectory() as meeting_place, on_stop_signal(pass_on):
         fault_file = Path(meeting_place, "fault")
@@ -36,7 +59,7 @@ def launch(plan: RunPlan, ranks: int) -> bool:
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             children += [_start(loopback_environment(r, ranks, meeting_place), fault_file) for r in range(ranks)]
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            _send(replace(plan, joins_launcher=True), children)
+            _send(work, children)
             return _wait(children, fault_file)
         finally:
             for child in children:
@@ -45,13 +68,16 @@ def launch(plan: RunPlan, ranks: int) -> bool:
 
 
 def _start(environment: dict[str, str], fault_file: Path) -> subprocess.Popen:
-    command = [sys.executable, "-m", "monge_dist.run.rank", str(fault_file)]
+    command = [sys.executable, "-m", "monge_dist.run.rank"]
+    environment[FAULT_FILE_VARIABLE] = str(fault_file)
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment)
 
 
-def _send(plan: RunPlan, children: list[subprocess.Popen]) -> None:
-    """Through a private pipe: the plan can hold credentials, arrays and a user's function, none of them on disk."""
-    content = cloudpickle.dumps(plan)
+def _send(work: Callable[[], bool], children: list[subprocess.Popen]) -> None:
+    """Through a private pipe: the work can hold credentials, arrays and a user's function, none of them on disk."""
+    import cloudpickle
+
+    content = cloudpickle.dumps(work)
     for child in children:
         assert child.stdin is not None
         with suppress(BrokenPipeError):  # `_wait` reports the dead rank
@@ -64,7 +90,7 @@ def _wait(children: list[subprocess.Popen], fault_file: Path) -> bool:
         codes = [child.poll() for child in children]
         if failed := [(code, rank) for rank, code in enumerate(codes) if code and code != STOPPED_EXIT_CODE]:
             code, rank = min(failed)  # a killed rank is the cause of the others' failures
-            if code < 0:
+            if code < 0 and not fault_file.exists():
                 raise MongeError(f"rank {rank} was killed by {signal.Signals(-code).name}; the same command resumes")
             raise MongeError(fault_file.read_text() if fault_file.exists() else f"rank {rank} failed")
         if None not in codes:

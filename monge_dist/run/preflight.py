@@ -1,33 +1,43 @@
 """What can be refused before any rank starts. Shards are checked without importing torch."""
 
+import re
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from monge_dist.config.build import BuildSpec
 from monge_dist.config.errors import MongeError
-from monge_dist.config.recipe import ArraysRecipe, Recipe, TextToImageRecipe
-from monge_dist.config.specs import CostSpec
-from monge_dist.data.manifest import Manifest
+from monge_dist.config.ranks import is_main_process
+from monge_dist.config.recipe import ArraysRecipe, InpaintingRecipe, Recipe, TextToImageRecipe
+from monge_dist.config.specs import CostSpec, ShardDataSpec
+from monge_dist.data.decoder_files import DecoderFiles
+from monge_dist.data.manifest import MANIFEST_NAME, PartName
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.run.decoders import check_decoder
+from monge_dist.data.storage import Location
+from monge_dist.run.folder import RunFolder
+from monge_dist.run.kinds import KINDS
 
 if TYPE_CHECKING:
     from monge_dist.tasks.array_inputs import ArrayInputs
 
-    Inputs = ShardSet | ArrayInputs
-
 LEAST_ROWS = 16
+_TAR = re.compile(r"\.(tar|tar\.gz|tgz)$", re.IGNORECASE)
 
 
-def open_inputs(recipe: Recipe) -> "Inputs":
+class Inputs(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the data."""
+
+
+def open_inputs(recipe: Recipe, folder: RunFolder) -> Inputs:
     """The recipe's data, checked against it."""
-    if isinstance(recipe, ArraysRecipe):
-        data = recipe.data
-        return array_inputs((data.source, data.source_weights), (data.target, data.target_weights), recipe.cost)
-    assert isinstance(recipe, TextToImageRecipe)
-    shards = ShardSet(recipe.data.shards)
-    _check_fit(recipe, shards.manifest, str(shards.folder))
-    check_shards(shards)
-    return shards
+    return KINDS[recipe.task].open_inputs(recipe, folder)
+
+
+def open_arrays(recipe: ArraysRecipe, _: RunFolder) -> "ArrayInputs":
+    data = recipe.data
+    return array_inputs((data.source, data.source_weights), (data.target, data.target_weights), recipe.cost)
 
 
 def array_inputs(
@@ -45,26 +55,72 @@ def array_inputs(
     return ArrayInputs(sides[0], sides[1].aligned_to(sides[0]), named)
 
 
-def check_shards(shards: ShardSet) -> None:
-    if faults := shards.missing_shards():
-        raise MongeError(faults[0] + (f" (and {len(faults) - 1} more)" if faults[1:] else ""))
+def open_pixels(recipe: InpaintingRecipe, _: RunFolder) -> ShardSet:
+    shards = ShardSet(recipe.data.shards, recipe.data)
+    if not shards.manifest.pixels:
+        raise MongeError(f"{shards.folder} holds CLIP encodings, and inpainting needs shards built with --pixels")
+    _check_shards(shards, {"source": "images to fill", "target": "intact images"})
+    if recipe.data.mask_files:
+        from monge_dist.data.masks import read_masks
+
+        read_masks(recipe.data.mask_files, shards.manifest.pixels[1])
+    return shards
 
 
-def _check_fit(recipe: TextToImageRecipe, manifest: Manifest, where: str) -> None:
-    for rows, content in ((manifest.parts["text"].rows, "captions"), (manifest.parts["image"].rows, "images")):
-        if rows < LEAST_ROWS:
-            raise MongeError(
-                f"{where} has {rows} training {content}; training needs at least {LEAST_ROWS} of each side"
-            )
+def open_encodings(recipe: TextToImageRecipe, folder: RunFolder) -> ShardSet:
+    shards = ShardSet(_shard_set_url(recipe.data, folder), recipe.data)
+    manifest, where = shards.manifest, shards.folder
+    if manifest.pixels:
+        raise MongeError(f"{where} holds pixels, and text to image needs shards built without --pixels")
+    _check_shards(shards, {"text": "captions", "image": "images"})
     if manifest.widths["text"] != manifest.widths["image"]:
         raise MongeError(
             f"the cosine cost needs equal widths, but {where} has text embeddings of width {manifest.widths['text']} "
             f"and image embeddings of width {manifest.widths['image']}"
         )
-    if recipe.map.kind == "transformer" and "tokens" not in manifest.parts["text"].fields:
+    if recipe.map.kind == "transformer" and not {"tokens", "token_ids"} & set(manifest.parts["text"].fields):
         raise MongeError(
             f"map.kind=transformer needs token encodings, and {where} has pooled embeddings only; "
-            "use the recipe `embeddings`, or build the shards from captions"
+            "use the recipe `embeddings`, or build the shards from captions, with --tokens"
         )
     if recipe.decoder.name:
-        check_decoder(recipe.decoder.name, manifest.clip, manifest.widths["image"])
+        DecoderFiles.find(recipe.decoder.name, manifest.clip, manifest.widths["image"])
+    return shards
+
+
+def _check_shards(shards: ShardSet, contents: dict[PartName, str]) -> None:
+    for part, content in contents.items():
+        if (rows := shards.manifest.parts[part].rows) < LEAST_ROWS:
+            raise MongeError(
+                f"{shards.folder} has {rows} training {content}; training needs at least {LEAST_ROWS} of each side"
+            )
+    for damage in shards.missing_shards() if is_main_process() else ():
+        shards.skip_budget.spend(damage)
+
+
+def _names_plain_tars(location: Location) -> bool:
+    if _TAR.search(location.name):
+        return True
+    if (location / MANIFEST_NAME).exists():
+        return False
+    names = location.sizes()
+    is_unfinished_build = any(name.endswith(".scan") for name in names)
+    return any(mark in location.path for mark in "{*") or (any(map(_TAR.search, names)) and not is_unfinished_build)
+
+
+def _shard_set_url(data: ShardDataSpec, folder: RunFolder) -> str:
+    """Tars with one row for each sample are too slow to train from, so they are repacked into the run folder, once."""
+    if isinstance(data.shards, str) and not _names_plain_tars(Location.of(data.shards)):
+        return data.shards
+
+    from monge_dist.run.build import repacking
+
+    patterns = [data.shards] if isinstance(data.shards, str) else data.shards
+    url, repack = repacking(BuildSpec(inputs=patterns, fields=data.fields), folder.path)
+    if not (manifest := Location.of(url) / MANIFEST_NAME).exists() and is_main_process():
+        folder.check_is_ours()
+        print(f"repacking the tars into {url}", flush=True)
+        repack()
+    while MANIFEST_NAME not in manifest.parent.sizes():
+        time.sleep(1)
+    return url

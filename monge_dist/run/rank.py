@@ -1,14 +1,13 @@
-"""The program that the launcher starts for each rank. Its plan arrives from the launcher on standard input."""
+"""The program that the launcher starts for each rank. Its work arrives from the launcher on standard input."""
 
 import os
 import pickle
 import sys
 import threading
-from contextlib import suppress
 
 from monge_dist.config.errors import MongeError
+from monge_dist.config.ranks import abort
 from monge_dist.config.signals import STOPPED_EXIT_CODE
-from monge_dist.run.train import train_here
 
 
 def _end_with_launcher() -> None:
@@ -18,15 +17,12 @@ def _end_with_launcher() -> None:
 
 
 def main() -> None:
-    sys.path[:], plan = pickle.load(sys.stdin.buffer)  # the path first, so that a user's cost can be found
+    sys.path[:], work = pickle.load(sys.stdin.buffer)  # the path first, so that a user's cost can be found
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     try:
-        finished = train_here(pickle.loads(plan))
+        finished = pickle.loads(work)()
     except (MongeError, OSError) as error:
-        # The launcher reports the first fault. Later ones are the other ranks losing contact.
-        with suppress(FileExistsError), open(sys.argv[1], "x") as fault_file:
-            fault_file.write(str(error))
-        sys.exit(1)
+        abort(str(error))
     sys.exit(0 if finished else STOPPED_EXIT_CODE)
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.core.protocols import Verdict
 from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
 from monge_dist.evaluation.report import Figure
@@ -21,10 +20,8 @@ _JUDGED_ROWS = 4096
 class Examiner:
     """Judges networks on rows that they were not trained on."""
 
-    def __init__(
-        self, solver: Solver, source: Rowset, target: Rowset, recipe: ArraysRecipe, device: torch.device
-    ) -> None:
-        self.solver, self.cost, self.has_cost = solver, source.inputs.cost, recipe.objective != "wasserstein_gan"
+    def __init__(self, solver: Solver, source: Rowset, target: Rowset, device: torch.device) -> None:
+        self.solver, self.cost = solver, source.inputs.cost
         self.held_out = source.held_out.to(device), target.held_out.to(device)
         self.encoded = solver.encode(source.held_out, True).to(device), solver.encode(target.held_out, False).to(device)
         self.checked = (
@@ -35,11 +32,10 @@ class Examiner:
         self.watch = MismatchWatch(self._mismatch, min(map(len, self.checked)), first_map)
 
     def judge(self, networks: nn.ModuleDict) -> Verdict:
-        if fault := self.watch.fault(networks["map"]):
-            return Verdict([], fault)
+        if (verdict := self.watch.judge(networks["map"])).fault:
+            return verdict
         x, y = (rows[:_JUDGED_ROWS] for rows in self.encoded)
-        terms = self.solver.game(networks, x, y).error_terms() if self.has_cost else ()
-        return Verdict(terms, None if all(term.isfinite().all() for term in terms) else "the potential is not finite")
+        return Verdict.of_terms(terms) if (terms := self.solver.error_terms(networks, x, y)) else verdict
 
     def diagnose(self, networks: nn.ModuleDict) -> Diagnosis:
         if not (mismatch := self._mismatch(networks["map"])) < self.watch.tolerance:
@@ -49,9 +45,8 @@ class Examiner:
             )
         x, y = self.held_out
         mapped = self._map(networks["map"], x)
-        gaps = (
-            self.solver.game(networks, *self.encoded).gaps().in_units(self.solver.cost_unit) if self.has_cost else None
-        )
+        game = self.solver.game(networks, *self.encoded)
+        gaps = game.gaps().in_units(self.solver.cost_unit) if game else None
         test = two_sample_test(self.cost.view(mapped), self.cost.view(y))
         with torch.no_grad():
             transport_cost = float(self.cost.function(x, mapped).mean())

@@ -13,8 +13,8 @@ from monge_dist.core.hardware import default_device
 from monge_dist.core.protocols import Stream
 from monge_dist.core.ragged import Rows
 from monge_dist.data.noise import PositionNoise
-from monge_dist.data.samples import MOST_HELD_OUT, ArrayBlocks, Samples
-from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.data.samples import MOST_HELD_OUT, Samples
+from monge_dist.data.stream import BatchShare, BlockStream, RowBlocks
 from monge_dist.data.tables import require_directions
 from monge_dist.tasks.array_solvers import Side, Solver
 
@@ -83,4 +83,4 @@ class Rowset:
                 mean + (values - mean + noise * spread * noises(np.asarray(rows["position"]))) / (1 + noise**2) ** 0.5
             )
 
-        return BlockStream(ArrayBlocks(encoded.numpy(), self.training), share, self.seed, 32, prepare)
+        return BlockStream(RowBlocks({"values": encoded.numpy()}, self.training), share, self.seed, 32, prepare)

@@ -1,15 +1,16 @@
 """The two ways to set up a map between arrays: in canonical coordinates, or in the data's own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from monge_dist.config.recipe import ArraysRecipe
+from monge_dist.config.recipe import VectorRecipe
+from monge_dist.config.specs import MONOTONE_KINDS
 from monge_dist.core.costs import NamedCost, quadratic
-from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, oracle_shrink
+from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, as_divisor, oracle_shrink
 from monge_dist.core.hardware import default_device
 from monge_dist.core.linear_start import LinearStart, cheapest_linear_start
 from monge_dist.core.protocols import Phase, Stream
@@ -21,7 +22,7 @@ from monge_dist.networks.building import (
     build_standard_map,
     vector_network,
 )
-from monge_dist.networks.canonical import scale_groups
+from monge_dist.networks.canonical import TwoWayMap, scale_groups
 from monge_dist.networks.standard import StandardPotential, Units, begin_at, cosine_start
 from monge_dist.objectives.saddle import reply_penalty, saddle_phases
 from monge_dist.objectives.two_way import two_way_phases
@@ -38,52 +39,62 @@ class Side:
     norm: float
 
 
-class Solver(Protocol):
+class Solver(ABC):
     description: MapDescription
     networks: dict[str, nn.Module]
-    cost_unit: float  # of a game's cost, in the user's
+    cost_unit = 1.0  # of a game's cost, in the user's
 
+    @abstractmethod
     def encode(self, values: Tensor, is_source: bool) -> Tensor:
         """Rows as the streams hold them."""
 
+    @abstractmethod
     def phases(self, streams: tuple[Stream, Stream]) -> Sequence[Phase]: ...
 
-    def game(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Game:
-        """The map and the potential of `networks`, on encoded rows."""
+    @abstractmethod
+    def game(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Game | None:
+        """The map and the potential of `networks`, on encoded rows, if the objective has a potential for the cost."""
+
+    def error_terms(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Sequence[Tensor]:
+        return game.error_terms() if (game := self.game(networks, x, y)) else ()
 
 
-class TwoWaySolver:
+class CanonicalSolver(Solver):
     """On the sphere, the cosine cost is the quadratic one between unit vectors."""
 
-    def __init__(self, recipe: ArraysRecipe, description: MapDescription, source: Side, target: Side) -> None:
-        coordinates = CanonicalCoordinates.of(source.moments, target.moments, _shrink(recipe, source, target))
-        canonical = Canonical(rank=len(coordinates.scales), groups=scale_groups(coordinates.scales))
-        self.recipe, self.cost_unit = recipe, coordinates.cost_unit
+    def __init__(self, recipe: VectorRecipe, description: MapDescription, source: Side, target: Side) -> None:
+        moments = [side.moments for side in (source, target)]
+        if recipe.start.kind == "none" and recipe.map.kind in MONOTONE_KINDS:
+            moments = [replace(side, covariance=side.shrunk(1)) for side in moments]
+        self.coordinates = CanonicalCoordinates.of(moments[0], moments[1], _shrink(recipe, source, target))
+        canonical = Canonical(rank=len(self.coordinates.scales), groups=scale_groups(self.coordinates.scales))
+        self.recipe, self.cost_unit = recipe, self.coordinates.cost_unit
         self.description = description.model_copy(update={"canonical": canonical})
         self.transport = build_canonical_map(self.description)
-        self.transport.match(coordinates)
+        self.transport.match(self.coordinates)
         self.transport.source.mean.copy_(source.moments.mean)
         self.transport.target.mean.copy_(target.moments.mean)
         self.transport.target.norm.fill_(target.norm)
-        self.networks: dict[str, nn.Module] = {"map": self.transport}
+        self.networks = {"map": self.transport}
 
     def encode(self, values: Tensor, is_source: bool) -> Tensor:
         return self.transport.encode(values, is_source)
 
+
+class TwoWaySolver(CanonicalSolver):
     def phases(self, streams: tuple[Stream, Stream]) -> Sequence[Phase]:
+        assert isinstance(self.transport, TwoWayMap)
         return two_way_phases(self.transport, streams, self.recipe)
 
     def game(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Game:
-        onward, back = networks.get_submodule("map.onward"), networks.get_submodule("map.back")
-        mapped = x + onward.value_and_step(x)[1]  # type: ignore[operator]
-        return Game(quadratic, lambda w: -back(w), x, mapped, y)
+        transport = networks["map"]
+        assert isinstance(transport, TwoWayMap)
+        return Game(quadratic, lambda w: -transport.back(w), x, transport.move(x), y)
 
 
-class SaddleSolver:
-    cost_unit = 1.0
-
+class SaddleSolver(Solver):
     def __init__(
-        self, recipe: ArraysRecipe, description: MapDescription, source: Side, target: Side, cost: NamedCost
+        self, recipe: VectorRecipe, description: MapDescription, source: Side, target: Side, cost: NamedCost
     ) -> None:
         self.recipe, self.description, self.cost = recipe, description, cost
         width = description.target_width
@@ -94,7 +105,7 @@ class SaddleSolver:
         begin_at(self._start(source, target), self.transport, self.potential, recipe.start.kind == "gaussian")
         farthest = self.transport.target.standardise(target.sample).norm(dim=1).max()
         self.potential.reach.fill_(_REACH_MARGIN * farthest + 1)
-        self.networks: dict[str, nn.Module] = {"map": self.transport, "potential": self.potential}
+        self.networks = {"map": self.transport, "potential": self.potential}
 
     def _start(self, source: Side, target: Side) -> LinearStart:
         shrink = _shrink(self.recipe, source, target)
@@ -120,16 +131,18 @@ class SaddleSolver:
         penalty = reply_penalty(self.potential, self.cost.function, self.recipe.reply_penalty)
         return saddle_phases(self.transport, self.potential, self.cost.function, streams, self.recipe, unit, penalty)
 
-    def game(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Game:
+    def game(self, networks: nn.ModuleDict, x: Tensor, y: Tensor) -> Game | None:
+        if self.recipe.objective == "wasserstein_gan":
+            return None
         with torch.no_grad():
             mapped = self.cost.view(networks["map"](x))
         return Game(self.cost.function, networks["potential"], x, mapped, y, self.cost.view)
 
 
-def _shrink(recipe: ArraysRecipe, source: Side, target: Side) -> float:
+def _shrink(recipe: VectorRecipe, source: Side, target: Side) -> float:
     return recipe.start.shrink or max(oracle_shrink(source.moments), oracle_shrink(target.moments))
 
 
 def _standard_moments(moments: Gaussian, units: Units) -> Gaussian:
-    divisor = units.spread.where(units.spread > 0, torch.inf)
+    divisor = as_divisor(units.spread)
     return replace(moments, mean=0 * moments.mean, covariance=moments.covariance / divisor.outer(divisor))

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import PARTIAL_SUFFIX, Location
@@ -13,19 +14,34 @@ _NAME = re.compile(r"step-(\d+)-([0-9a-f]{16})\.safetensors")
 class Checkpoints:
     def __init__(self, folder: Location, keep: int) -> None:
         self.folder, self.keep = folder, keep
+        self.writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self.writing: Future | None = None
 
     def newest_first(self) -> list[tuple[int, Location]]:
         found = [(int(match[1]), name) for name in self.folder.sizes() if (match := _NAME.fullmatch(name))]
         return [(step, self.folder / name) for step, name in sorted(found, reverse=True)]
 
-    def save(self, step: int, content: bytes) -> None:
+    def save(self, step: int, encode: Callable[[], bytes], best_step: int | None) -> None:
+        """Writes while training goes on. The checkpoint of `best_step` outlives the pruning."""
+        self.finish_saving()
+        self.writing = self.writer.submit(self._write, step, encode, best_step)
+
+    def finish_saving(self, wait: bool = True) -> None:
+        """Raises if the last save failed."""
+        if self.writing and (wait or self.writing.done()):
+            writing, self.writing = self.writing, None
+            writing.result()
+
+    def _write(self, step: int, encode: Callable[[], bytes], best_step: int | None) -> None:
+        content = encode()
         saved = self.folder / f"step-{step:09d}-{_checksum(content)}.safetensors"
         try:
             saved.write(content)
-        except OSError as error:
+        except (OSError, MongeError) as error:
             raise MongeError(f"cannot write {saved}: {error}; earlier checkpoints are intact") from error
         # Any other checkpoint from this step on is one that a resume found damaged.
-        kept = [saved, *(location for at, location in self.newest_first() if at < step)][: self.keep]
+        older = [(at, location) for at, location in self.newest_first() if at < step]
+        kept = [saved, *(location for n, (at, location) in enumerate(older, 1) if n < self.keep or at == best_step)]
         for name in self.folder.sizes():
             if (_NAME.fullmatch(name) or name.endswith(PARTIAL_SUFFIX)) and self.folder / name not in kept:
                 (self.folder / name).remove()
@@ -34,13 +50,21 @@ class Checkpoints:
         """The newest checkpoint that is whole, or nothing if none was ever saved."""
         found = self.newest_first()
         for _, location in found:
-            content = location.read()
-            if _checksum(content) in location.name:
+            if content := read_checkpoint(location):
                 return content
             warn(f"checkpoint {location} is damaged; falling back to the one before it")
         if found:
             raise MongeError(f"every checkpoint in {self.folder} is damaged; remove them to start again")
         return b""
+
+
+def is_checkpoint(location: Location) -> bool:
+    return bool(_NAME.fullmatch(location.name))
+
+
+def read_checkpoint(location: Location) -> bytes | None:
+    """None if it is damaged."""
+    return location.read_checked(lambda content: _checksum(content) in location.name)
 
 
 def _checksum(content: bytes) -> str:

@@ -1,5 +1,7 @@
 """The one training loop. It never asks which task, objective or engine it has."""
 
+import json
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -10,8 +12,9 @@ from torch import nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import Recipe
+from monge_dist.core.damage import DamagedShard
 from monge_dist.core.protocols import Task
-from monge_dist.core.serialization import deserialize, serialize
+from monge_dist.core.serialization import deserialize, snapshot
 from monge_dist.engines.engine import Engine
 from monge_dist.training.checkpoints import Checkpoints
 from monge_dist.training.ema import WeightAverage
@@ -21,29 +24,44 @@ from monge_dist.training.schedule import Clock, lr_factor
 from monge_dist.training.tally import Tally
 
 MOST_SKIPPED_IN_A_ROW = 10
+MOST_SKIPPED_SHARE = 0.1  # of all updates, beyond the first hundred skips
 MOST_RECOVERIES = 5
 VERDICTS = 10  # in a run, evenly spaced
-_VERDICTS_TO_FINISH = 12  # the last one, the error estimate and the report take about as long as so many
+_VERDICTS_TO_FINISH = 14  # the last one, the error estimate and the report take about as long as so many
 
 
 class Trainer:
-    def __init__(self, task: Task, engine: Engine, recipe: Recipe, checkpoints: Checkpoints, monitor: Monitor) -> None:
-        self.task, self.engine, self.recipe, self.checkpoints, self.monitor = task, engine, recipe, checkpoints, monitor
-        self.world = engine.world
+    """Without `checkpoints` it saves nothing. `label` goes into every checkpoint."""
+
+    def __init__(
+        self,
+        task: Task,
+        engine: Engine,
+        recipe: Recipe,
+        checkpoints: Checkpoints | None = None,
+        monitor: Monitor | None = None,
+        label: dict[str, Any] | None = None,
+    ) -> None:
+        self.task, self.engine, self.recipe, self.world = task, engine, recipe, engine.world
+        self.checkpoints, self.monitor, self.label = checkpoints, monitor or Monitor(), label or {}
         self.average = WeightAverage(nn.ModuleDict(task.networks), recipe.train.ema)
         self.keeper, self.tally = Keeper(), Tally()
-        self.step, self.progress, self.recoveries = 0, 0.0, 0
+        self.step, self.progress, self.recoveries, self.skipped = 0, 0.0, 0, 0
         self.last_good: dict[str, Any] = {}
         self.skipped_in_a_row: Counter[str] = Counter()
+        self.best_step: int | None = None  # of the saved checkpoints
+        self.best_error = math.inf
+        self.reported_shards: set[str] = set()
 
-    def run(self, should_stop: Callable[[], bool], deadline: float | None = None) -> bool:
+    def run(self, should_stop: Callable[[], bool] = lambda: False, deadline: float | None = None) -> bool:
         """Train from the newest checkpoint on. Returns False if any rank's `should_stop` ended the run early."""
         self._resume()
-        self.monitor.start(self.step)
+        self.monitor.start(self.step, self.progress if deadline else self.step / self.recipe.train.steps)
+        self.monitor.note(best_step=self.best_step)
         try:
             started = time.time()
             if not self.step:
-                self._judge()
+                self._judge(offer=True)
             if deadline is not None:
                 deadline -= _VERDICTS_TO_FINISH * (time.time() - started)
             clock, stopping = Clock(self.recipe.train, deadline, self.progress), False
@@ -53,6 +71,8 @@ class Trainer:
                 self.run_round()
                 stopping = self._after_round(clock, should_stop())
         finally:
+            if self.checkpoints:
+                self.checkpoints.finish_saving()
             self.monitor.close()
         return self.progress >= 1
 
@@ -66,57 +86,87 @@ class Trainer:
 
     def run_round(self) -> None:
         factor = lr_factor(self.recipe.train, self.progress + 0.5 / self.recipe.train.steps) / 2**self.recoveries
+        updates = []
         for phase in self.task.phases:
             for _ in range(phase.updates):
                 started = time.perf_counter()
                 pieces = phase.draw()
                 self.tally.waited += time.perf_counter() - started
-                sums, skipped = self.engine.update(phase, pieces, factor * phase.lr)
-                if skipped:
-                    self._count_skip(phase.network)
-                else:
-                    self.skipped_in_a_row[phase.network] = 0
-                    self.tally.add(phase.network, sums, phase.rows)
+                updates.append((phase, *self.engine.update(phase, pieces, factor * phase.lr)))
         self.average.update(self.step)
+        for phase, sums, skipped in updates:  # only now does the host wait for the device
+            if skipped:
+                self._count_skip(phase.network)
+            else:
+                self.skipped_in_a_row[phase.network] = 0
+                self.tally.add(phase.network, sums, phase.rows)
         self.step += 1
 
     def _after_round(self, clock: Clock, asked_to_stop: bool) -> bool:
         before, log = self.progress, self.recipe.log
         stopping, self.progress = self.world.total(asked_to_stop, clock.progress(self.step) * self.world.is_main)
         finished = self.progress >= 1
-        self.monitor.advance(self.progress)
+        self.monitor.advance(self.step, self.progress)
         if finished or stopping or self.step % log.every == 0:
             tally, self.tally = self.tally, Tally()
             self.monitor.record(self.step, tally.means(self.world.sum))
-        if self.task.score and self.world.is_main and (finished or self.step % log.score_every == 0):
+            self._count_damage()
+        # Scores can be slow, and a job that is told to stop has little time.
+        if self.task.score and self.world.is_main and not stopping and (finished or self.step % log.score_every == 0):
             scores = self.task.score(self.average.network["map"])
             self.monitor.record(self.step, {f"held_out/{name}": value for name, value in scores.items()})
-        if int(self.progress * VERDICTS) > int(before * VERDICTS):
-            self._judge()
-        if finished or stopping or self.step % self.recipe.checkpoint.every == 0:
-            state = self.state_dict()  # every rank takes part in gathering it
-            if self.world.is_main:
-                self.checkpoints.save(self.step, serialize("checkpoint", state))
+        is_verdict_due = int(self.progress * VERDICTS) > int(before * VERDICTS)
+        is_save_due = finished or self.step % self.recipe.checkpoint.every == 0
+        # A save that was only asked for is not judged: that would make the run depend on when it was stopped.
+        error = self._judge(offer=is_verdict_due) if is_verdict_due or is_save_due else math.inf
+        if self.checkpoints:
+            self.checkpoints.finish_saving(wait=False)
+            if is_save_due or stopping:
+                self._save(self.checkpoints, error if is_save_due else math.inf)
         return bool(stopping)
+
+    def _save(self, checkpoints: Checkpoints, error: float) -> None:
+        if error < self.best_error:
+            self.best_step, self.best_error = self.step, error
+            self.monitor.note(best_step=self.step)
+        state = self.state_dict()  # every rank takes part in gathering it
+        if self.world.is_main:
+            checkpoints.save(self.step, snapshot("checkpoint", state | self.label), self.best_step)
 
     def _count_skip(self, network: str) -> None:
         self.monitor.say(f"step {self.step + 1}: skipped an update of the {network}, whose gradient is not finite")
+        self.skipped += 1
         self.skipped_in_a_row[network] += 1
+        if self.skipped > 100 + MOST_SKIPPED_SHARE * self.step * sum(phase.updates for phase in self.task.phases):
+            raise MongeError(f"{self.skipped} updates up to step {self.step} had no finite gradient; check the cost")
         if self.skipped_in_a_row[network] >= MOST_SKIPPED_IN_A_ROW:
             self._recover(f"{MOST_SKIPPED_IN_A_ROW} updates of the {network} in a row had no finite gradient")
 
-    def _judge(self) -> None:
-        if self.task.judge is None:
+    def _count_damage(self) -> None:
+        """Each rank meets its own damaged shards, and the budget is the job's."""
+        if not (budget := self.task.skip_budget).allowed:
             return
-        verdict = self.task.judge(self.average.network) if self.world.is_main else None
+        for content in self.world.gather(json.dumps(dict(budget.skipped)).encode()):
+            for shard, fault in json.loads(content).items():
+                budget.spend(damage := DamagedShard(shard, fault))
+                if shard not in self.reported_shards:
+                    self.reported_shards.add(shard)
+                    self.monitor.say(f"skipped {len(self.reported_shards)} of {budget.allowed} allowed: {damage}")
+        self.monitor.record(self.step, {"data/skipped_shards": len(self.reported_shards)})
+
+    def _judge(self, offer: bool) -> float:
+        """Returns the error, on the main rank. With `offer`, these may become the weights that the run keeps."""
+        verdict = self.task.judge(self.average.network) if self.task.judge and self.world.is_main else None
         if fault := self.world.share(((verdict and verdict.fault) or "").encode()):
             self._recover(fault.decode())
-            return
-        self.last_good = deepcopy(self._learned_state())
-        if verdict and verdict.error_terms:
+            return math.inf
+        self.last_good = deepcopy(self._learned_state()) | {"step": self.step}
+        if verdict is None:
+            return math.inf
+        if offer and verdict.error_terms:
             self.keeper.offer(self.average.network, verdict.error_terms, self.step)
-            error = sum(float(term.mean()) for term in verdict.error_terms)
-            self.monitor.record(self.step, {"held_out/gaps_minus_optimal_cost": error})
+        self.monitor.record(self.step, {"held_out/unpaired_error": verdict.error})
+        return verdict.error
 
     def _recover(self, fault: str) -> None:
         """Go back to the last weights that were judged sound. The data and the schedule go on."""
@@ -139,6 +189,9 @@ class Trainer:
             "step": self.step,
             "progress": self.progress,
             "recoveries": self.recoveries,
+            "skipped": [self.skipped, dict(self.skipped_in_a_row)],
+            "best": [self.best_step, self.best_error],
+            "last_good": None if self.last_good.get("step") == self.step else self.last_good,
             "keeper": self.keeper.state_dict(),
             "streams": {name: stream.state_dict() for name, stream in self.task.streams.items()},
         }
@@ -146,12 +199,18 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load_learned_state(state)
         self.step, self.progress, self.recoveries = state["step"], state["progress"], state["recoveries"]
-        self.last_good = deepcopy(self._learned_state())
+        self.skipped, in_a_row = state["skipped"]
+        self.skipped_in_a_row = Counter(in_a_row)
+        self.best_step, self.best_error = state["best"]
+        is_good = state["last_good"] is None
+        self.last_good = deepcopy(self._learned_state()) | {"step": self.step} if is_good else state["last_good"]
         self.keeper.load_state_dict(state["keeper"])
         for name, stream in self.task.streams.items():
             stream.load_state_dict(state["streams"][name])
 
     def _resume(self) -> None:
+        if self.checkpoints is None:
+            return
         if content := self.world.share(self.checkpoints.read_newest(self.monitor.say) if self.world.is_main else b""):
             self.load_state_dict(deserialize("checkpoint", content, str(self.checkpoints.folder)))
             self.monitor.say(f"resumed from step {self.step}")

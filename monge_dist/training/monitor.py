@@ -1,23 +1,35 @@
-"""What a run shows while it trains: a progress bar or log lines, and TensorBoard curves."""
+"""What a run shows while it trains: a progress bar or log lines, TensorBoard curves, and a file for `status`."""
 
+import json
+import os
 import sys
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 30
-_SHOWN = ("map/cost", "held_out/cosine", "held_out/energy", "speed/samples_per_second")
+_SECONDS_BETWEEN_NOTES = 2
+_SPEED = "speed/samples_per_second"
+_SHOWN = ("map/cost", "held_out/cosine", "held_out/energy", "held_out/hole_psnr", "data/skipped_shards", _SPEED)
 
 
 class Monitor:
     """Shows nothing. Every rank but the main one has this one."""
 
-    def start(self, step: int) -> None: ...
+    def start(self, step: int, progress: float) -> None: ...
 
-    def advance(self, progress: float) -> None: ...
+    def advance(self, step: int, progress: float) -> None: ...
 
-    def record(self, step: int, values: dict[str, float]) -> None: ...
+    def record(self, step: int, values: Mapping[str, Any]) -> None:
+        """Numbers, or pictures."""
+
+    def note(self, **facts: object) -> None:
+        """For `status`."""
 
     def say(self, message: str) -> None: ...
 
@@ -25,27 +37,43 @@ class Monitor:
 
 
 class RunMonitor(Monitor):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, curves: Path, progress_file: Path) -> None:
+        self.curves, self.progress_file = curves, progress_file
         self.shown: dict[str, str] = {}
-        self.last_line, self.progress = time.monotonic(), 0.0
+        self.facts: dict[str, object] = {}
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, progress: float) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Points past the checkpoint belong to an attempt that was lost.
-        self.writer = SummaryWriter(str(self.folder), purge_step=step + 1, flush_secs=10)
+        self.writer = SummaryWriter(str(self.curves), purge_step=step + 1, flush_secs=10)
         self.bar = tqdm(
-            total=1, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}", dynamic_ncols=True, disable=None
+            total=1,
+            initial=progress,
+            bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
+            dynamic_ncols=True,
+            disable=None,
         )
+        self.started = self.last_line = time.monotonic()
+        self.first_progress = self.progress = progress
+        self.note(state="running", step=step)
 
-    def advance(self, progress: float) -> None:
-        self.progress = progress
+    def advance(self, step: int, progress: float) -> None:
+        self.progress, now = progress, time.monotonic()
         self.bar.update(progress - self.bar.n)
+        left = (now - self.started) * (1 - progress) / max(progress - self.first_progress, 1e-12)
+        self.facts |= {"step": step, "seconds_left": left}
+        if now - self.last_note > _SECONDS_BETWEEN_NOTES:
+            self.note()
 
-    def record(self, step: int, values: dict[str, float]) -> None:
+    def record(self, step: int, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self.writer.add_scalar(name, value, step)
+            if isinstance(value, float | int):
+                self.writer.add_scalar(name, value, step)
+            else:
+                self.writer.add_image(name, np.asarray(value), step, dataformats="HWC")
+        if _SPEED in values:
+            self.facts["samples_per_second"] = values[_SPEED]
         self.shown |= {name.partition("/")[2]: f"{values[name]:.5g}" for name in _SHOWN if name in values}
         self.bar.set_description(f"step {step}", refresh=False)
         self.bar.set_postfix(self.shown, refresh=False)
@@ -54,6 +82,13 @@ class RunMonitor(Monitor):
             self.say(
                 f"step {step} ({self.progress:.0%}) " + " ".join(f"{name}={text}" for name, text in self.shown.items())
             )
+
+    def note(self, **facts: object) -> None:
+        self.facts |= facts
+        self.last_note, draft = time.monotonic(), self.progress_file.with_suffix(".partial")
+        with suppress(OSError):  # it is not worth a run, nor an fsync
+            draft.write_text(json.dumps(self.facts | {"time": time.time()}))
+            os.replace(draft, self.progress_file)
 
     def say(self, message: str) -> None:
         tqdm.write(message)

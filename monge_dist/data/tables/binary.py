@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.table import Table, chunk_rows
+from monge_dist.data.tables.table import Table, chunk_rows, find_columns
 
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BF16": "<u2"}
 _LARGEST_HEADER = 10**8
@@ -21,6 +21,17 @@ def open_npy(location: Location, _wanted: list[str] | None) -> Table:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, by_column, dtype = read_header(file)
         return _raw_table(location, file.tell(), shape, dtype, by_column)
+
+
+def open_npz(location: Location, wanted: list[str] | None) -> Table:
+    """Each array in it is a column. It is read whole."""
+    with location.open() as file, np.load(file) as arrays:
+        names = [arrays.files[n] for n in find_columns(arrays.files, wanted, str(location))]
+        columns = [arrays[name] for name in names]
+    if any(column.ndim != 1 or column.dtype.kind not in "fiub" for column in columns):
+        raise MongeError(f"{location} must hold one array of numbers for each column")
+    values = np.stack(columns, axis=1)
+    return Table(str(location), len(names), names, lambda: iter([values]), len(values))
 
 
 def open_safetensors(location: Location, _wanted: list[str] | None) -> Table:

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.binary import open_npy, open_safetensors, write_npy, write_safetensors
+from monge_dist.data.tables.binary import open_npy, open_npz, open_safetensors, write_npy, write_safetensors
 from monge_dist.data.tables.csv_files import open_csv, write_csv
 from monge_dist.data.tables.parquet import open_parquet, write_parquet
 from monge_dist.data.tables.table import Table
@@ -30,12 +31,12 @@ def _format(location: Location) -> tuple[_Opener, Callable]:
     return _FORMATS[location.suffix]
 
 
-def open_table(url: str | os.PathLike[str], columns: list[str] | None = None) -> Table:
+def open_table(url: str | os.PathLike[str] | Location, columns: list[str] | None = None) -> Table:
     """If the file names its columns, `columns` picks some, and the others may hold anything."""
     location = Location.of(url)
     try:
-        return _format(location)[0](location, columns)
-    except (ValueError, KeyError, EOFError, pa.ArrowException) as error:
+        return (open_npz if location.suffix == ".npz" else _format(location)[0])(location, columns)
+    except (ValueError, KeyError, EOFError, BadZipFile, pa.ArrowException) as error:
         raise MongeError(f"{location} is not a readable {location.suffix} file: {error}") from error
 
 

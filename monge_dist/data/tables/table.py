@@ -14,16 +14,28 @@ def chunk_rows(width: int) -> int:
     return max(1, min(2**16, _CHUNK_VALUES // max(width, 1)))
 
 
+def is_finite(values: np.ndarray) -> np.ndarray:
+    """fp16 is read by its bits here and below, since NumPy's arithmetic on it is slow."""
+    return values.view(np.uint16) & 0x7C00 != 0x7C00 if values.dtype == np.float16 else np.isfinite(values)
+
+
+def is_nonzero(values: np.ndarray) -> np.ndarray:
+    """For each row."""
+    return np.asarray((values.view(np.uint16) & 0x7FFF if values.dtype == np.float16 else values).any(axis=1))
+
+
 def find_columns(own: list[str], wanted: list[str] | None, origin: str) -> list[int]:
-    """Where the `wanted` columns are. Letter case is ignored where that leaves no doubt."""
+    """Where the `wanted` columns are. Letter case is ignored where that leaves no doubt, and `a|b` is either."""
     if wanted in (None, own):
         return list(range(len(own)))
     columns = []
     for name in wanted or []:
         matches = [n for n, found in enumerate(own) if found == name]
-        matches = matches or [n for n, found in enumerate(own) if found.casefold() == name.casefold()]
+        matches = matches or [n for n, found in enumerate(own) if found.casefold() in name.casefold().split("|")]
         if len(matches) != 1:
-            raise MongeError(f"{origin} needs one column {name!r}, as in training; it has {', '.join(own)}")
+            raise MongeError(
+                f"{origin} needs one column {' or '.join(map(repr, name.split('|')))}; it has {', '.join(own)}"
+            )
         columns += matches
     return columns
 
@@ -54,7 +66,7 @@ class Table:
         for chunk in self.read() if self.width else ():
             if chunk.dtype.kind != "f":
                 chunk = chunk.astype(np.float64)
-            if not (finite := np.isfinite(chunk)).all():
+            if not (finite := is_finite(chunk)).all():
                 row, column = np.argwhere(~finite)[0]
                 name = repr(self.names[column]) if self.names else column + 1
                 fault = "is empty or NaN" if np.isnan(chunk[row, column]) else "is infinite"
@@ -67,7 +79,7 @@ class Table:
 
 
 def require_directions(values: np.ndarray, origin: str, rows_before: int = 0) -> None:
-    if not (nonzero := values.any(axis=1)).all():
+    if not (nonzero := is_nonzero(values)).all():
         row = rows_before + int(nonzero.argmin()) + 1
         raise MongeError(f"{origin}: data row {row} is a zero vector, which has no direction")
 

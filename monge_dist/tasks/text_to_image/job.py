@@ -1,9 +1,10 @@
-"""Captions to CLIP image embeddings, without pairs, under the cosine cost."""
+"""The networks, streams and judges of a text-to-image run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,24 +18,28 @@ from monge_dist.core.costs import cosine, resolve_cost
 from monge_dist.core.gaussian import Gaussian, embedding_shrink
 from monge_dist.core.points import Points, vectors, with_vectors
 from monge_dist.core.protocols import Stream, Task, Verdict
-from monge_dist.core.ragged import Column, Rows, rechunk, row_count
-from monge_dist.data.batches import text_points, to_tensor
+from monge_dist.core.ragged import Column, Rows, row_count, take
+from monge_dist.data.batches import to_tensor
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.engines.world import World
 from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
 from monge_dist.evaluation.duality import Game
-from monge_dist.evaluation.metrics import paired_scores
+from monge_dist.evaluation.estimates import values_of
+from monge_dist.evaluation.metrics import PairedScorer
 from monge_dist.evaluation.two_sample import MismatchWatch, two_sample_test
 from monge_dist.networks.building import MapDescription, build_standard_map, vector_network
 from monge_dist.networks.standard import StandardPotential, begin_at, cosine_start
 from monge_dist.objectives.saddle import saddle_phases
 from monge_dist.tasks.job import Job
+from monge_dist.tasks.text_to_image.captions import CaptionReader, stored_token_width
+from monge_dist.tasks.text_to_image.showing import Gallery
 
 MOMENT_ROWS = 50_000
 SCORED_PAIRS = 2_000
 LEAST_DIAGNOSED_ROWS = 32
-_INFERENCE_ROWS = 512
+_GRID_ROWS = 4
 _CPU = torch.device("cpu")
 
 
@@ -45,13 +50,9 @@ def describe_map(recipe: TextToImageRecipe, shards: ShardSet) -> MapDescription:
         on_sphere=True,
         source_width=widths["text"],
         target_width=widths["image"],
-        token_width=widths["tokens"] if recipe.map.kind == "transformer" else None,
+        token_width=stored_token_width(shards.manifest) if recipe.map.kind == "transformer" else None,
         clip=shards.manifest.clip,
     )
-
-
-def text_fields(description: MapDescription) -> list[str]:
-    return ["text", "tokens"] if description.token_width else ["text"]
 
 
 def direction_moments(shards: ShardSet) -> tuple[Gaussian, Gaussian]:
@@ -65,15 +66,13 @@ def direction_moments(shards: ShardSet) -> tuple[Gaussian, Gaussian]:
     return moments[0], moments[1]
 
 
-@torch.no_grad()
-def map_captions(transport: nn.Module, chunks: Iterable[Rows]) -> Tensor:
-    device = next(transport.parameters()).device
-    return torch.cat([transport(text_points(rows, device)) for rows in rechunk(chunks, _INFERENCE_ROWS)])
-
-
 def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, device: torch.device) -> Job:
     description = describe_map(recipe, shards)
-    width, seed, fields = description.target_width, recipe.train.seed, text_fields(description)
+    width, seed, reader = (
+        description.target_width,
+        recipe.train.seed,
+        CaptionReader(description, device, shards.manifest),
+    )
     texts, images = direction_moments(shards)
     transport = build_standard_map(description)
     transport.source.match(texts)
@@ -88,7 +87,7 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         return functional.normalize(values).add_(noise(np.asarray(keys)), alpha=size)
 
     def noisy_captions(rows: Rows) -> Points:
-        points = text_points(rows, device)
+        points = reader.points(rows)
         return with_vectors(points, blurred(vectors(points), rows["position"], recipe.data.noise * texts.spread))
 
     def embeddings(rows: Rows) -> Points:
@@ -97,52 +96,69 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
 
     mix = recipe.data.mix_blocks
     streams: dict[str, Stream] = {
-        "source": BlockStream(shards.part("text", fields), share, (seed, 0), mix, noisy_captions),
+        "source": BlockStream(shards.part("text", reader.fields), share, (seed, 0), mix, noisy_captions),
         "target": BlockStream(shards.part("image", ["image"]), share, (seed, 1), mix, embeddings),
     }
+    task = Task(
+        {"map": transport, "potential": potential},
+        saddle_phases(transport, potential, cosine, (streams["source"], streams["target"]), recipe),
+        streams,
+        _scorer(recipe, description, shards, reader) if shards.manifest.parts["test"].rows > 1 else None,
+        None if share.rank else _divergence_judge(deepcopy(transport).to(device), shards, reader),
+        shards.skip_budget,
+    )
+    return Job(task, description, lambda networks: _diagnose(networks, shards, reader))
+
+
+def _scorer(
+    recipe: TextToImageRecipe, description: MapDescription, shards: ShardSet, reader: CaptionReader
+) -> Callable[[nn.Module], dict[str, Any]]:
+    stored = shards.manifest.parts["test"].fields
+    shown = [field for field in ("caption", "thumbnail") if field in stored]
 
     @cache
-    def pairs() -> Rows:
-        return shards.part("test", [*fields, "image"]).scattered_sample(SCORED_PAIRS)
+    def held_out() -> tuple[Rows, PairedScorer, Gallery | None]:
+        pairs = shards.part("test", [*reader.fields, "image", *shown]).scattered_sample(SCORED_PAIRS)
+        has_pictures = recipe.log.pictures and (recipe.decoder.name or "thumbnail" in stored)
+        gallery = Gallery(recipe, description, shards, pairs, World(reader.device)) if has_pictures else None
+        return pairs, PairedScorer(to_tensor(pairs["image"], reader.device)), gallery
 
-    def score(candidate: nn.Module) -> dict[str, float]:
-        if shards.manifest.parts["test"].rows < 2:
-            return {}
-        return paired_scores(map_captions(candidate, [pairs()]), to_tensor(pairs()["image"], device))
+    def score(transport: nn.Module) -> dict[str, Any]:
+        pairs, scorer, gallery = held_out()
+        outputs = {"ours": reader.map(transport, [pairs])}
+        found: dict[str, Any] = dict(values_of(scorer(outputs["ours"])))
+        if gallery:
+            found["grid"] = gallery.grid(outputs, _GRID_ROWS)
+            found |= values_of(gallery.scores(outputs, recipe.log.images)[0].get("ours", {}))
+        return found
 
-    phases = saddle_phases(transport, potential, cosine, (streams["source"], streams["target"]), recipe)
-    judge = _divergence_judge(deepcopy(transport).to(device), shards, fields)
-    task = Task({"map": transport, "potential": potential}, phases, streams, score, judge)
-    return Job(task, description, lambda networks: _diagnose(networks, shards, fields, device))
+    return score
 
 
-def _divergence_judge(first_map: nn.Module, shards: ShardSet, fields: list[str]) -> Callable[[nn.ModuleDict], Verdict]:
-    """It has no error terms, so the latest sound weights are kept."""
-    texts = shards.part("text", fields).scattered_sample(MismatchWatch.ROWS)
+def _divergence_judge(
+    first_map: nn.Module, shards: ShardSet, reader: CaptionReader
+) -> Callable[[nn.ModuleDict], Verdict]:
+    texts = shards.part("text", reader.fields).scattered_sample(MismatchWatch.ROWS)
     images = functional.normalize(
         to_tensor(shards.part("image", ["image"]).scattered_sample(MismatchWatch.ROWS)["image"], _CPU)
     )
 
     def mismatch(transport: nn.Module) -> float:
-        return two_sample_test(functional.normalize(map_captions(transport, [texts])), images, 0).mismatch
+        return two_sample_test(functional.normalize(reader.map(transport, [texts])), images, 0).mismatch
 
     watch = MismatchWatch(mismatch, min(row_count(texts), len(images)), first_map)
-    return lambda networks: Verdict((), watch.fault(networks["map"]))
+    return lambda networks: watch.judge(networks["map"])
 
 
-def _diagnose(networks: nn.ModuleDict, shards: ShardSet, fields: list[str], device: torch.device) -> Diagnosis:
+def _diagnose(networks: nn.ModuleDict, shards: ShardSet, reader: CaptionReader) -> Diagnosis:
     is_held_out = shards.manifest.parts["test"].rows >= LEAST_DIAGNOSED_ROWS
-    texts = shards.part("test" if is_held_out else "text", fields).scattered_sample(SCORED_PAIRS)
+    texts = shards.part("test" if is_held_out else "text", reader.fields).scattered_sample(SCORED_PAIRS)
     images = shards.part("test" if is_held_out else "image", ["image"]).scattered_sample(SCORED_PAIRS)
-    x, mapped, y = (
-        to_tensor(texts["text"], device),
-        map_captions(networks["map"], [texts]),
-        to_tensor(images["image"], device),
-    )
-    x, mapped, y = (functional.normalize(rows) for rows in (x, mapped, y))
     # The estimates need independent samples, so no caption may stand beside its own image.
-    order = torch.randperm(min(len(x), len(y)), generator=torch.Generator().manual_seed(0))
-    x, mapped, y = x[order[::2]], mapped[order[::2]], y[order[1::2]]
+    rows = min(row_count(texts), row_count(images))
+    texts, images = take(texts, np.arange(0, rows, 2)), take(images, np.arange(1, rows, 2))
+    x, y = (functional.normalize(to_tensor(side, reader.device)) for side in (texts["text"], images["image"]))
+    mapped = functional.normalize(reader.map(networks["map"], [texts]))
     gaps = Game(cosine, networks["potential"], x, mapped, y, functional.normalize).gaps()
     cost = resolve_cost(CostSpec(name="cosine"))
     found = diagnose(cost, float(cosine(x, mapped).mean()), two_sample_test(mapped, y), gaps, same_width=True)

@@ -1,0 +1,25 @@
+"""How credentials reach a queued job: in its environment, and never in its script."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+
+from monge_dist.config.errors import redact
+
+_URLS_VARIABLE = "MONGE_DIST_SECRET_URLS"
+_SECRET_NAME = re.compile(r"KEY|SECRET|TOKEN|PASSW|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
+
+
+def is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(f"{name} {value if name.startswith('FSSPEC') else ''}")) or redact(value) != value
+
+
+def hide(urls: Iterable[str]) -> dict[str, str]:
+    """The environment in which `reveal` gives these URLs back from their redacted forms."""
+    hidden = {redact(url): url for url in urls if redact(url) != url}
+    return {_URLS_VARIABLE: json.dumps(hidden)} if hidden else {}
+
+
+def reveal(url: str) -> str:
+    return json.loads(os.environ.get(_URLS_VARIABLE, "{}")).get(url, url)

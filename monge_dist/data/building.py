@@ -1,0 +1,134 @@
+"""A shard set from units, in stages that any number of processes share and that go on where they stopped.
+
+`scan` hashes every row and decodes nothing, so that a cut tar is found before hours of encoding. `encode` plans the
+split from all hashes, and writes each unit's shards. `finish` joins them. Each unit leaves a file after each stage.
+"""
+
+import hashlib
+import io
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from tqdm import tqdm
+
+from monge_dist.config.errors import MongeError
+from monge_dist.core.ragged import Rows, row_count, take
+from monge_dist.data.manifest import Manifest
+from monge_dist.data.shard_writer import ShardWriter, commit_set, stored_manifest
+from monge_dist.data.sources.unit import Tally, Unit
+from monge_dist.data.split import LEFT_OUT, Split
+from monge_dist.data.storage import Location
+
+_SECONDS_BETWEEN_LINES = 30  # in a log file
+
+
+class Converter(Protocol):
+    """What becomes of the input's rows."""
+
+    def manifest(self) -> Manifest:
+        """An empty one, with the parts in the order source, target, test."""
+
+    def hashes(self, rows: Rows) -> np.ndarray: ...
+
+    def convert(self, part: int, rows: Rows, skipped: Tally, changed: Tally) -> Iterator[Rows]: ...
+
+
+class Build:
+    def __init__(
+        self, units: Sequence[Unit], converter: Converter, folder: Location, held_out: int | None, seed: int
+    ) -> None:
+        self.units, self.converter, self.folder, self.held_out, self.seed = units, converter, folder, held_out, seed
+        self.replaced = stored_manifest(folder)
+        identity = [[(unit.identity, unit.is_test) for unit in units], converter, held_out, seed, self.replaced]
+        self.tag = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
+
+    def scan(self, worker: int = 0, workers: int = 1) -> None:
+        for number in _progress(self._left("scan", worker, workers), "scanning", " files", worker):
+            skipped: Tally = Counter()
+            hashes = [self.converter.hashes(rows) for rows in self._chunks(number, skipped)]
+            with self._file(number, "scan").writing() as file:
+                np.save(file, np.concatenate([np.zeros((2, 0), np.int64), *hashes], axis=1))
+                file.write(json.dumps(+skipped).encode())
+
+    def encode(self, worker: int = 0, workers: int = 1) -> None:
+        if self._left("scan"):
+            raise MongeError(f"{self.folder} is not fully scanned; run --stage scan first, with the same options")
+        left = self._left("done", worker, workers)
+        total = sum(self._scanned(number)[0].shape[1] for number in left)
+        with _progress(None, "encoding", " rows", worker, total) as bar:
+            for number in left:
+                self._file(number, "done").write(self._encode_unit(number, bar).model_dump_json().encode())
+
+    def finish(self) -> None:
+        pieces = (Manifest.model_validate_json(self._file(n, "done").read()) for n in range(len(self.units)))
+        manifest = Manifest.joined(pieces)
+        if not manifest.shards:
+            causes = "".join(f"; skipped {count}: {cause}" for cause, count in manifest.skipped.items())
+            self.discard()
+            raise MongeError(f"the input holds no usable images, captions or embeddings{causes}")
+        commit_set(self.folder, manifest, self.replaced)
+
+    def discard(self) -> None:
+        """Remove what this build has written."""
+        for name in self.folder.sizes():
+            if f"-{self.tag}-" in name:
+                (self.folder / name).remove()
+        if self.folder.is_local:
+            with suppress(OSError):
+                self.folder.fs.rmdir(self.folder.path)
+
+    @property
+    def has_encoded(self) -> bool:
+        return len(self._left("done")) < len(self.units)
+
+    @cached_property
+    def split(self) -> Split:
+        def hashes(is_test: bool = False) -> Iterator[np.ndarray]:
+            return (self._scanned(n)[0] for n, unit in enumerate(self.units) if unit.is_test == is_test)
+
+        given = list(hashes(is_test=True))
+        return Split.plan(hashes, self.held_out, self.seed, np.concatenate(given, axis=1) if given else None)
+
+    def _encode_unit(self, number: int, bar: tqdm) -> Manifest:
+        (hashes, skipped), manifest = self._scanned(number), self.converter.manifest()
+        parts, start = self.split.parts(hashes, self.units[number].is_test), 0
+        changed: Tally = Counter()
+        cause = "held-out sample lacks a side" if self.units[number].is_test else "repeats a held-out caption or image"
+        skipped[cause] += int((parts == LEFT_OUT).sum())
+        with ShardWriter(self.folder, f"{self.tag}-{number:06d}", manifest) as writer:
+            for rows in self._chunks(number, Counter()):
+                chosen, start = parts[start : start + row_count(rows)], start + row_count(rows)
+                for part, name in enumerate(manifest.parts):
+                    if len(own := np.flatnonzero(chosen == part)):
+                        for converted in self.converter.convert(part, take(rows, own), skipped, changed):
+                            writer.add(name, converted)
+                            bar.update(row_count(converted))
+            if start != len(parts):
+                raise MongeError(f"the input changed during the build: {self.units[number].identity}")
+        manifest.skipped, manifest.changed = dict(+skipped), dict(+changed)
+        return manifest
+
+    def _chunks(self, number: int, skipped: Tally) -> Iterator[Rows]:
+        return filter(row_count, self.units[number].chunks(skipped))
+
+    def _scanned(self, number: int) -> tuple[np.ndarray, Tally]:
+        file = io.BytesIO(self._file(number, "scan").read())
+        return np.load(file), Counter(json.load(file))
+
+    def _file(self, number: int, stage: str) -> Location:
+        return self.folder / f"unit-{self.tag}-{number:06d}.{stage}"
+
+    def _left(self, stage: str, worker: int = 0, workers: int = 1) -> list[int]:
+        there = self.folder.sizes()
+        return [n for n in range(worker, len(self.units), workers) if self._file(n, stage).name not in there]
+
+
+def _progress(items: Sequence | None, action: str, unit: str, worker: int, total: int | None = None) -> tqdm:
+    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
+    return tqdm(items, action, total, unit=unit, position=worker * sys.stderr.isatty(), mininterval=pause, delay=pause)

@@ -1,0 +1,49 @@
+"""Copies of shard members on a node's own disk, shared by its ranks.
+
+Training reads a set in cycles, so replacing the least recently used member would never score a hit. The cache holds
+the set's first bytes instead, up to its limit. That needs no lock and no bookkeeping.
+"""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from monge_dist.config.errors import MongeError
+
+_SET_FOLDER = re.compile(r"monge-dist-[0-9a-f]{16}-(\d+)")
+
+
+class NodeCache:
+    def __init__(self, folder: str, limit: int, fingerprint: str, set_bytes: int) -> None:
+        root = Path(os.path.expandvars(folder)).expanduser()
+        if "$" in str(root):
+            raise MongeError(f"data.cache={folder} names a variable that is not set on this node")
+        self.reserved = min(limit, set_bytes)
+        self.folder = root / f"monge-dist-{fingerprint[:16]}-{self.reserved}"
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        room = limit - self.reserved
+        for other in root.iterdir():
+            if other != self.folder and (match := _SET_FOLDER.fullmatch(other.name)):
+                room -= int(match[1])
+                if room < 0:
+                    shutil.rmtree(other, ignore_errors=True)
+
+    def fetch(self, start: int, size: int, is_whole: Callable[[bytes], bool], read: Callable[[], bytes]) -> bytes:
+        """`start` counts from the beginning of the whole set."""
+        if start + size > self.reserved:
+            return read()
+        file = self.folder / str(start)
+        with suppress(OSError):
+            if is_whole(content := file.read_bytes()):
+                return content
+        content, draft = read(), self.folder / uuid.uuid4().hex
+        try:
+            draft.write_bytes(content)
+            draft.replace(file)
+        except OSError:  # a full disk, or another set took the room: the run goes on without
+            draft.unlink(missing_ok=True)
+        return content

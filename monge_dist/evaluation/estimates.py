@@ -1,0 +1,32 @@
+"""Measured values, with their uncertainty."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Estimate(NamedTuple):
+    value: float
+    margin: float | None = None  # half the width of a 95 % confidence interval
+
+    @staticmethod
+    def of_mean(values: Tensor) -> "Estimate":
+        values = values.double()
+        return Estimate(float(values.mean()), 1.96 * float(values.std()) / len(values) ** 0.5)
+
+    @staticmethod
+    def of_share(hits: Tensor) -> "Estimate":
+        """Agresti and Coull's margin, which does not vanish when all or none hit."""
+        share = (float(hits.sum()) + 2) / (len(hits) + 4)
+        return Estimate(float(hits.double().mean()), 1.96 * (share * (1 - share) / (len(hits) + 4)) ** 0.5)
+
+    def __str__(self) -> str:
+        return f"{self.value:.4g}" if self.margin is None else f"{self.value:.3g} ± {self.margin:.2g}"
+
+
+Scores = dict[str, Estimate]
+"""By metric."""
+
+
+def values_of(scores: Scores) -> dict[str, float]:
+    return {name: estimate.value for name, estimate in scores.items()}

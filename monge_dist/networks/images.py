@@ -1,0 +1,81 @@
+"""Networks on images: a U-Net that fills holes, and a convolutional potential. Pixels lie between −1 and 1."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from monge_dist.config.specs import NetworkSpec
+
+_WIDEST = 8  # as a multiple of the first level's channels
+_OVERSHOOT = 1.2  # lets the map reach pure black and white; the gradient passes the clamp that follows
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
+    nn.init.kaiming_normal_(layer.weight, 0.2)
+    return nn.Sequential(layer, nn.LeakyReLU(0.2))
+
+
+def _channels(spec: NetworkSpec) -> list[int]:
+    return [spec.width * min(2**level, _WIDEST) for level in range(spec.layers)]
+
+
+class Inpainter(nn.Module):
+    """`forward(images, known)` fills the pixels where `known` is 0, and copies the others."""
+
+    def __init__(self, spec: NetworkSpec, channels: int) -> None:
+        super().__init__()
+        widths = _channels(spec)
+        self.patch = spec.patch
+        self.first = _convolution((channels + 1) * spec.patch**2 + 2, widths[0])
+        self.down = nn.ModuleList(nn.Sequential(_convolution(a, b, 2), _convolution(b, b)) for a, b in pairwise(widths))
+        self.narrow = nn.ModuleList(nn.Conv2d(b, a, 1) for a, b in pairwise(widths))
+        self.up = nn.ModuleList(_convolution(a, a) for a in widths[:-1])
+        self.last = nn.Conv2d(widths[0], channels * spec.patch**2, 3, padding=1)
+        nn.init.normal_(self.last.weight, std=0.01)
+
+    def forward(self, images: Tensor, known: Tensor) -> Tensor:
+        return composite(images, known, self.redraw(images, known))
+
+    def redraw(self, images: Tensor, known: Tensor) -> Tensor:
+        """T(x): the whole image, from its known pixels."""
+        seen = torch.where(known.bool(), images, 0)
+        hidden = self.first(_patches(seen, known, self.patch))
+        skips = []
+        for down in self.down:
+            skips.append(hidden)
+            hidden = down(hidden)
+        for narrow, up, skip in reversed(list(zip(self.narrow, self.up, skips, strict=True))):
+            hidden = up(skip + functional.interpolate(narrow(hidden), skip.shape[2:]))
+        drawn = _OVERSHOOT * functional.pixel_shuffle(self.last(hidden), self.patch).float().tanh()
+        return drawn.clamp(-1, 1).detach() + (drawn - drawn.detach())
+
+
+class ImagePotential(nn.Module):
+    """f(y). It is told where the hole was, and has no normalisation, so it is a function of one image."""
+
+    def __init__(self, spec: NetworkSpec, channels: int, side: int) -> None:
+        super().__init__()
+        widths, self.patch = _channels(spec), spec.patch
+        layers = [_convolution(a, b, 2) for a, b in pairwise(widths)]
+        cells = (-(-side // spec.patch // 2 ** len(layers))) ** 2
+        first = _convolution((channels + 1) * spec.patch**2 + 2, widths[0])
+        self.layers = nn.Sequential(first, *layers, nn.Flatten(), nn.Linear(cells * widths[-1], 1, bias=False))
+
+    def forward(self, images: Tensor, known: Tensor) -> Tensor:
+        return self.layers(_patches(images, known, self.patch))[:, 0].float()
+
+
+def composite(images: Tensor, known: Tensor, redrawn: Tensor) -> Tensor:
+    """G(x) = T(x) ⊙ (1 − M) + x ⊙ M"""
+    return torch.where(known.bool(), images, redrawn)
+
+
+def _patches(images: Tensor, known: Tensor, patch: int) -> Tensor:
+    """With the mask, and each patch's place: faces and products are aligned."""
+    patches = functional.pixel_unshuffle(torch.cat([images, 1 - known.to(images)], dim=1), patch)
+    axes = (torch.linspace(-1, 1, side, device=images.device) for side in patches.shape[2:])
+    places = torch.stack(torch.meshgrid(*axes, indexing="ij")).expand(len(images), -1, -1, -1)
+    return torch.cat([patches, places], dim=1).contiguous(memory_format=torch.channels_last)

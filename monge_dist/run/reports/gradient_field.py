@@ -1,0 +1,68 @@
+"""The run's network, and all four kinds at its size and budget."""
+
+from itertools import count, takewhile
+
+import torch
+from matplotlib.colors import LogNorm
+from PIL import Image
+from torch import nn
+from tqdm import tqdm
+
+from monge_dist.config.recipe import GradientFieldRecipe
+from monge_dist.config.specs import MONOTONE_KINDS, NetworkSpec
+from monge_dist.engines.world import World
+from monge_dist.evaluation.canvas import new_figure, rendered
+from monge_dist.evaluation.estimates import Estimate
+from monge_dist.evaluation.report import Figure, Report
+from monge_dist.networks.building import MapDescription, vector_network
+from monge_dist.run.side_training import train_aside
+from monge_dist.tasks.gradient_field import build_job, decibels, grid_errors
+
+
+def report(recipe: GradientFieldRecipe, _: object, transport: nn.Module, __: MapDescription, world: World) -> Report:
+    found, shown, spec = Report("Gradient field"), {"ours": transport}, recipe.evaluate
+    found.scores["ours"] = {"error_db": Estimate(decibels(transport)), "parameters": Estimate(_size(transport))}
+    for kind in tqdm(MONOTONE_KINDS, "comparing", disable=None) if spec.seeds else ():
+        network = _largest_within(recipe.map.model_copy(update={"kind": kind}), max(_size(transport), 30))
+        trained = [_train(recipe, network, seed, world.device) for seed in range(spec.seeds)]
+        errors = torch.tensor(list(map(decibels, trained)))
+        shown[kind] = trained[0]
+        found.scores[kind] = {
+            "error_db": Estimate(float(errors.mean())),
+            "parameters": Estimate(_size(trained[0])),
+            "best_db": Estimate(float(errors.min())),
+            "worst_db": Estimate(float(errors.max())),
+        }
+    found.facts.update(compared_seeds=spec.seeds, compared_steps=spec.steps)
+    found.notes.append(
+        f"Each kind is the mean of {spec.seeds} seeds of {spec.steps} steps, with the run's other settings."
+    )
+    found.figures.append(Figure("errors", "The squared error over the unit square, for seed 0.", _error_maps(shown)))
+    return found
+
+
+def _size(network: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+def _largest_within(spec: NetworkSpec, parameters: int) -> NetworkSpec:
+    wider = (spec.model_copy(update={"width": width}) for width in count(2))
+    fitting = takewhile(lambda tried: _size(vector_network(tried, 2, 2)) <= parameters, wider)
+    return [spec.model_copy(update={"width": 1}), *fitting][-1]
+
+
+def _train(recipe: GradientFieldRecipe, network: NetworkSpec, seed: int, device: torch.device) -> nn.Module:
+    train = recipe.train.model_copy(update={"seed": seed, "steps": recipe.evaluate.steps, "max_seconds": None})
+    own = recipe.model_copy(update={"map": network, "train": train})
+    return train_aside(lambda share: build_job(own, None, share, device).task, own, device)
+
+
+def _error_maps(networks: dict[str, nn.Module]) -> Image.Image:
+    figure = new_figure(2.2 * len(networks) + 1, 2.6)
+    panels = figure.subplots(1, len(networks), sharey=True, squeeze=False)[0]
+    for panel, (name, network) in zip(panels, networks.items(), strict=True):
+        image = panel.imshow(grid_errors(network).T, origin="lower", extent=(0, 1, 0, 1), norm=LogNorm(1e-9, 1e-2))
+        panel.set(title=f"{name}: {decibels(network):.1f} dB", xlabel="$x_1$")
+    panels[0].set_ylabel("$x_2$")
+    figure.colorbar(image, ax=panels)
+    return rendered(figure)

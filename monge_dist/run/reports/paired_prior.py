@@ -1,0 +1,83 @@
+"""A map of the run's own architecture, trained on pairs.
+
+The only pairs are the held-out ones, so they are halved: each half is scored by a prior that was trained on the other.
+"""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from monge_dist.config.recipe import TextToImageRecipe
+from monge_dist.config.specs import TrainSpec
+from monge_dist.core.costs import cosine
+from monge_dist.core.protocols import Task, Verdict
+from monge_dist.core.ragged import Rows, concatenate, row_count, take
+from monge_dist.data.batches import to_tensor
+from monge_dist.data.stream import BatchShare, BlockStream, RowBlocks
+from monge_dist.networks.building import MapDescription, build_standard_map
+from monge_dist.networks.standard import StandardMap
+from monge_dist.objectives.regression import regression_phases
+from monge_dist.run.side_training import train_aside
+from monge_dist.tasks.text_to_image.captions import CaptionReader
+
+LEAST_PAIRS = 40
+_MOST_TRAINING_PAIRS = 25_000
+_BATCH = 128
+
+
+def paired_prior_outputs(
+    recipe: TextToImageRecipe,
+    description: MapDescription,
+    ours: StandardMap,
+    reader: CaptionReader,
+    blocks: Callable[[], Iterable[Rows]],
+) -> Tensor:
+    """`blocks` gives the pairs, with the reader's fields and `image`. The result is in their order."""
+    train = TrainSpec(steps=recipe.evaluate.prior_steps, batch=_BATCH, ema=0.9)
+    own = recipe.model_copy(update={"train": train, "map": recipe.map.model_copy(update={"updates": 1})})
+    outputs = []
+    for half in (0, 1):
+        pairs = _every_other(blocks(), 1 - half, _MOST_TRAINING_PAIRS)
+        prior = _train(own, description, ours, reader, concatenate(list(pairs)))
+        outputs.append(reader.map(prior, _every_other(blocks(), half)))
+    joined = outputs[0].new_empty(len(outputs[0]) + len(outputs[1]), outputs[0].shape[1])
+    joined[::2], joined[1::2] = outputs
+    return joined
+
+
+def _every_other(blocks: Iterable[Rows], first: int, most: float = np.inf) -> Iterable[Rows]:
+    seen = 0
+    for rows in blocks:
+        yield take(rows, np.arange((first - seen) % 2, row_count(rows), 2))
+        if (seen := seen + row_count(rows)) >= 2 * most:
+            return
+
+
+def _train(
+    recipe: TextToImageRecipe, description: MapDescription, ours: StandardMap, reader: CaptionReader, pairs: Rows
+) -> nn.Module:
+    """It starts from ridge regression, as ours does from the Gaussian map, and a tenth of the pairs picks its step."""
+    from sklearn.linear_model import RidgeCV
+
+    order, device = np.random.default_rng(0).permutation(row_count(pairs)), reader.device
+    checked, training = (take(pairs, rows) for rows in np.split(order, [min(1000, max(4, len(order) // 10))]))
+    z = ours.source.standardise(to_tensor(training["text"], device)).cpu()
+    w = ours.target.standardise(to_tensor(training["image"], device)).cpu()
+    ridge = RidgeCV(np.logspace(0, 5, 11), fit_intercept=False).fit(z.numpy(), w.numpy())
+
+    def judge(networks: nn.ModuleDict) -> Verdict:
+        return Verdict.of_terms([cosine(reader.map(networks["map"], [checked]), to_tensor(checked["image"], device))])
+
+    def build(share: BatchShare) -> Task:
+        prior = build_standard_map(description)
+        prior.source.load_state_dict(ours.source.state_dict())
+        prior.target.load_state_dict(ours.target.state_dict())
+        prior.linear.copy_(torch.from_numpy(ridge.coef_.T))
+        stream = BlockStream(
+            RowBlocks(training), share, (0,), 32, lambda rows: (reader.points(rows), to_tensor(rows["image"], device))
+        )
+        return Task({"map": prior}, regression_phases(prior, cosine, stream, recipe), {"pairs": stream}, judge=judge)
+
+    return train_aside(build, recipe, device)

@@ -1,0 +1,79 @@
+"""A run, or a shard build, as a chain of Slurm jobs."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from monge_dist.cluster import queue
+from monge_dist.cluster.script import BatchJob
+from monge_dist.config.errors import MongeError
+from monge_dist.config.loading import flatten, to_toml
+from monge_dist.config.recipe import Recipe
+from monge_dist.config.site import Site
+from monge_dist.data.storage import Location
+from monge_dist.run.folder import RunFolder
+from monge_dist.run.preflight import open_inputs
+from monge_dist.run.status import jobs_file, submitted_jobs
+
+_CHECK_TIME = "00:05:00"
+
+
+def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluates: bool) -> list[BatchJob]:
+    """Training, then evaluation. Refuses now what would fail after hours in the queue."""
+    if fault := recipe.check_ranks(nodes * site.node_ranks, on_gpus=site.gpus_per_node > 0):
+        raise MongeError(fault)
+    job = submitted_jobs(folder).get("train")
+    if job and (state := queue.job_state(job)) not in (None, *queue.ENDED):
+        raise MongeError(f"job {job} is {state} for {folder.path}; cancel it first, or choose another --out")
+    if folder.is_live():
+        raise MongeError(f"another job is training in {folder.path}")
+    folder.check_accepts(recipe, open_inputs(recipe, folder).fingerprint)
+
+    run, copy, urls = str(folder.path), folder.slurm / "recipe.toml", _texts(recipe)
+    training = BatchJob(
+        "train",
+        ["train", str(copy), "--out", run],
+        folder.slurm,
+        nodes,
+        requeues=folder.progress_file,
+        files={copy: to_toml(recipe)},
+        urls=urls,
+    )
+    return [training, *[BatchJob("evaluate", ["evaluate", run], folder.slurm, nodes=1, urls=urls)] * evaluates]
+
+
+def check_job(recipe: Recipe, nodes: int, folder: RunFolder) -> BatchJob:
+    inputs = open_inputs(recipe, folder)
+    folder.check_accepts(recipe, inputs.fingerprint)
+    shards = [inputs.url] if hasattr(inputs, "url") else []
+    return BatchJob("check", ["check", *shards], folder.slurm, nodes, time=_CHECK_TIME)
+
+
+def build_jobs(arguments: Sequence[str], tasks: int, logs: Path) -> list[BatchJob]:
+    """`arguments` are those of a `shards build`."""
+    return [
+        BatchJob("scan", [*arguments, "--stage", "scan"], logs, array=tasks, needs_gpu=False),
+        BatchJob("encode", [*arguments, "--stage", "encode"], logs, array=tasks),
+        BatchJob("finish", arguments, logs, needs_gpu=False),
+    ]
+
+
+def submit_chain(jobs: Sequence[BatchJob], site: Site, folder: RunFolder | None = None) -> None:
+    """Each job starts when the one before it has succeeded."""
+    queue.require_slurm()
+    scripts = [job.script(site) for job in jobs]
+    ids: dict[str, str] = {}
+    for job, script in zip(jobs, scripts, strict=True):
+        file = folder.path / "job.sbatch" if folder and not ids else job.logs / f"{job.name}.sbatch"
+        job.logs.mkdir(parents=True, exist_ok=True)
+        Location.of(file).write(script.encode())
+        ids[job.name] = queue.submit(file, job.secrets(site), after=next(reversed(ids.values()), None))
+        print(f"submitted {job.name} as job {ids[job.name]}: {file}")
+        if folder:
+            Location.of(jobs_file(folder)).write(json.dumps(ids).encode())
+    print(f"logs: {jobs[0].logs}")
+
+
+def _texts(recipe: Recipe) -> list[str]:
+    values = (value if isinstance(value, list) else [value] for _, value in flatten(recipe.model_dump()))
+    return [item for items in values for item in items if isinstance(item, str)]

@@ -1,0 +1,1 @@
+"""Filling holes in images, learned from images with holes and other, intact ones."""

@@ -1,0 +1,62 @@
+"""Fill the holes of the user's images. The results are PNG files, so every known pixel stays exactly as it was."""
+
+import posixpath
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from monge_dist.config.errors import MongeError
+from monge_dist.data.masks import known_at, read_hole
+from monge_dist.data.photo_sets import destinations, find_photos, read_photo, write_photo
+from monge_dist.data.storage import Location
+from monge_dist.networks.building import MapDescription
+
+
+@torch.no_grad()
+def apply(transport: nn.Module, description: MapDescription, source: str, out: str, masks: str | None) -> str:
+    photos = find_photos([source])
+    holes = _masks_of(photos, masks)
+    files = destinations([f"{_stem(name)}.png" for name in photos], [*photos.values(), *holes], out)
+    for origin, mask, file in zip(photos.values(), holes, files, strict=True):
+        photo = read_photo(origin)
+        if not masks and not photo.has_transparency_data:
+            raise MongeError(f"{origin} has no transparent hole; pass --masks")
+        hole = read_hole(mask) if masks else np.asarray(photo.convert("RGBA"))[..., 3] < 128
+        if hole.shape[::-1] != photo.size:
+            raise MongeError(
+                f"the mask {mask} is {hole.shape[1]} × {hole.shape[0]}, and {origin} is {photo.width} × {photo.height}"
+            )
+        write_photo(_filled(transport, description.shape or (), photo, hole), file)
+    return f"{len(files)} images"
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def _masks_of(photos: dict[str, Location], masks: str | None) -> list[Location]:
+    if masks is None or Location.of(masks).is_file():
+        return [Location.of(masks or photo) for photo in photos.values()]
+    by_stem = {_stem(name).casefold(): file for name, file in find_photos([masks]).items()}
+    if lacking := [name for name in photos if _stem(name).casefold() not in by_stem]:
+        raise MongeError(f"{masks} has no mask named like {lacking[0]}")
+    return [by_stem[_stem(name).casefold()] for name in photos]
+
+
+def _filled(transport: nn.Module, shape: tuple[int, ...], photo: Image.Image, hole: np.ndarray) -> Image.Image:
+    """The fill is made at the size of training, and scaled back."""
+    channels, side, _ = shape
+    device, mode = next(transport.parameters()).device, "L" if channels == 1 else "RGB"
+    # A box filter, so that nothing of the hole leaks into a pixel that counts as known.
+    resized = photo.convert(mode).resize((side, side), Image.Resampling.BOX)
+    small = np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+    images, known = torch.tensor(small, device=device) / 127.5 - 1, torch.tensor(known_at(hole, side), device=device)
+    levels = ((transport(images[None], known[None, None])[0] + 1) * 127.5).round().byte()
+    fill = Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy()).resize(
+        photo.size, Image.Resampling.BICUBIC
+    )
+    result = photo.convert("RGBA" if photo.has_transparency_data else "L" if photo.mode == "L" else "RGB")
+    result.paste(fill.convert(result.mode), mask=Image.fromarray(hole))
+    return result

@@ -1,0 +1,68 @@
+"""The fills of held-out images, beside the mean image's and classical inpainting's."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from PIL import Image
+from skimage.restoration import inpaint_biharmonic
+from torch import Tensor, nn
+
+from monge_dist.config.errors import MongeError
+from monge_dist.config.recipe import InpaintingRecipe
+from monge_dist.data.shard_reader import ShardSet
+from monge_dist.engines.world import World
+from monge_dist.evaluation.estimates import Estimate
+from monge_dist.evaluation.image_metrics import ImageJudge, default_image_count
+from monge_dist.evaluation.pictures import picture_grid
+from monge_dist.evaluation.report import Figure, Report
+from monge_dist.networks.building import MapDescription
+from monge_dist.networks.images import composite
+from monge_dist.tasks.inpainting.job import fill, hole_psnr, sample_of
+
+_SCORED_PIXELS = 2**21
+_MEAN_IMAGES = 2000
+_GRID_ROWS = 10
+
+
+def report(
+    recipe: InpaintingRecipe, shards: ShardSet, transport: nn.Module, description: MapDescription, world: World
+) -> Report:
+    if shards.manifest.parts["test"].rows < 2:
+        raise MongeError(f"{shards.folder} has no held-out images; build it with --held-out or --test")
+    count = default_image_count(recipe.evaluate, world.device)
+    images, known = sample_of(
+        "test", max(count, _SCORED_PIXELS // description.source_width), recipe, shards, world.device
+    )
+    mean = sample_of("target", _MEAN_IMAGES, recipe, shards, world.device)[0].mean(dim=0)
+    fills = {
+        "mean_image": composite(images, known, mean),
+        "biharmonic": torch.stack(list(map(_biharmonic, images, known))),
+        "ours": fill(transport, images, known),
+    }
+    found = Report(
+        "Inpainting", {name: {"hole_psnr": Estimate(hole_psnr(f, images, known))} for name, f in fills.items()}
+    )
+    if count > 1:
+        judge = ImageJudge(recipe.evaluate, world.device)
+        real = judge.features(as_pictures(images[:count]))
+        for name, filled in fills.items():
+            found.scores[name] |= judge.scores(judge.features(as_pictures(filled[:count])), real)
+        found.not_computed.update(judge.missing)
+    shown = {"masked": images * known} | fills | {"real": images}
+    grid = picture_grid(
+        [""] * min(_GRID_ROWS, len(images)), {n: list(as_pictures(i[:_GRID_ROWS])) for n, i in shown.items()}, ""
+    )
+    found.figures.append(Figure("grid", "Held-out images, drawn at random.", grid))
+    found.facts.update(images_for_psnr=len(images), images_for_distances=min(count, len(images)))
+    return found
+
+
+def as_pictures(images: Tensor) -> Iterator[Image.Image]:
+    levels = ((images.clamp(-1, 1) + 1) * 127.5).round().byte().expand(-1, 3, -1, -1)
+    return map(Image.fromarray, levels.permute(0, 2, 3, 1).cpu().numpy())
+
+
+def _biharmonic(image: Tensor, known: Tensor) -> Tensor:
+    filled = inpaint_biharmonic((image * known).cpu().numpy(), known[0].cpu().numpy() == 0, channel_axis=0)
+    return torch.from_numpy(np.asarray(filled)).to(image)

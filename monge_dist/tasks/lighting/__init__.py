@@ -1,0 +1,1 @@
+"""A colour map from one set of photos to another's lighting."""

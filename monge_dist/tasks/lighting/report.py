@@ -1,0 +1,52 @@
+"""The colour map beside the linear colour transfer, on held-out pixels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from monge_dist.config.recipe import LightingRecipe
+from monge_dist.core.gaussian import Gaussian
+from monge_dist.data.photo_sets import read_photo
+from monge_dist.data.photos import on_white
+from monge_dist.engines.world import World
+from monge_dist.evaluation.baselines import gaussian_map
+from monge_dist.evaluation.estimates import Estimate
+from monge_dist.evaluation.metrics import sliced_wasserstein
+from monge_dist.evaluation.pictures import picture_grid
+from monge_dist.evaluation.report import Figure, Report
+from monge_dist.networks.building import MapDescription
+from monge_dist.tasks.lighting.apply import colour_table, relit
+from monge_dist.tasks.lighting.job import LightingInputs
+
+_SHOWN_PHOTOS = 4
+_CELL = (256, 144)
+
+
+@torch.no_grad()
+def report(_: LightingRecipe, inputs: LightingInputs, transport: nn.Module, __: MapDescription, world: World) -> Report:
+    a, b = (Gaussian.fit([torch.from_numpy(side.samples.values)]) for side in inputs.sides)
+    maps: dict[str, Callable[[Tensor], Tensor]] = {
+        "identity": lambda colours: colours,
+        "linear": lambda colours: gaussian_map(a, b, 1e-6, colours),
+        "ours": transport,
+    }
+    x, y = (torch.from_numpy(side.held_out).to(world.device) for side in inputs.sides)
+    scores = {
+        name: {"sliced_wasserstein": Estimate(255 * sliced_wasserstein(move(x).clamp(0, 1), y.clamp(0, 1)))}
+        for name, move in maps.items()
+    }
+    sources, targets = (side.files[:: -(-len(side.files) // _SHOWN_PHOTOS)] for side in inputs.sides)
+    photos = [on_white(read_photo(file)) for file in sources]
+    tables = {name: colour_table(move, world.device) for name, move in maps.items()}
+    columns = {name: [relit(photo, table) for photo in photos] for name, table in tables.items()}
+    columns["target lighting"] = [on_white(read_photo(file)) for file in targets[: len(photos)]]
+    grid = picture_grid([file.name for file in sources], columns, "", _CELL)
+    note = "The distance to the target's colours is in 8-bit levels, on pixels that training did not see."
+    return Report(
+        "Lighting",
+        scores,
+        [Figure("grid", "Source photos under each colour map.", grid)],
+        [note],
+        {"held_out_pixels": min(len(x), len(y))},
+    )

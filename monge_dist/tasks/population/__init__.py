@@ -1,0 +1,1 @@
+"""Weighted points on the globe, spread evenly over its land."""

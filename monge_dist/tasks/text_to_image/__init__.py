@@ -1,0 +1,1 @@
+"""Captions to CLIP image embeddings, without pairs, under the cosine cost."""

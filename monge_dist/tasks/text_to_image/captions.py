@@ -1,0 +1,59 @@
+"""From stored captions to what a map reads."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from monge_dist.config.clip import ClipId
+from monge_dist.core.points import Captions, Points
+from monge_dist.core.ragged import Ragged, Rows, rechunk
+from monge_dist.data.batches import text_points, to_tensor
+from monge_dist.data.manifest import Manifest
+from monge_dist.networks.building import MapDescription
+
+if TYPE_CHECKING:
+    from monge_dist.networks.clip import ClipEncoder
+
+_INFERENCE_ROWS = 512
+
+
+class CaptionReader:
+    """Where shards hold token ids, it runs the frozen text tower on them."""
+
+    def __init__(self, description: MapDescription, device: torch.device, manifest: Manifest | None = None) -> None:
+        self.device, self.clip = device, description.clip or (manifest and manifest.clip)
+        has_ids = manifest is not None and "token_ids" in manifest.widths
+        self.fields = ["text", "token_ids" if has_ids else "tokens"] if description.token_width else ["text"]
+
+    @cached_property
+    def encoder(self) -> "ClipEncoder":
+        from monge_dist.networks.clip import ClipEncoder
+
+        assert isinstance(self.clip, ClipId)
+        return ClipEncoder(self.clip, self.device)
+
+    def points(self, rows: Rows) -> Points:
+        if isinstance(ids := rows.get("token_ids"), Ragged):
+            return Captions(
+                to_tensor(rows["text"], self.device), self.encoder.run_text_tower(ids)[0].float(), ids.lengths
+            )
+        return text_points(rows, self.device)
+
+    def encode(self, captions: list[str]) -> Rows:
+        encoded = self.encoder.encode_captions(captions)
+        return {field: encoded[field] for field in self.fields}
+
+    @torch.no_grad()
+    def map(self, transport: nn.Module, chunks: Iterable[Rows]) -> Tensor:
+        return torch.cat([transport(self.points(rows)) for rows in rechunk(chunks, _INFERENCE_ROWS)])
+
+
+def stored_token_width(manifest: Manifest) -> int | None:
+    if "token_ids" in manifest.widths and manifest.clip:
+        from monge_dist.networks.clip import token_width
+
+        return token_width(manifest.clip)
+    return manifest.widths.get("tokens")

@@ -1,0 +1,83 @@
+"""Pictures for image embeddings: decoded, or else the nearest real ones."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from monge_dist.config.errors import MongeError
+from monge_dist.config.specs import DecoderSpec
+from monge_dist.core.decoder import Decoder
+from monge_dist.data.batches import to_tensor
+from monge_dist.data.decoder_files import SMALL, DecoderFiles
+from monge_dist.data.photos import from_thumbnail
+from monge_dist.data.shard_reader import ShardSet
+from monge_dist.evaluation.metrics import nearest
+from monge_dist.networks.building import MapDescription
+
+_MOST_CANDIDATES = 10_000
+_LONGEST_UNIT_VECTOR = 1.1
+
+
+class NoPictures(MongeError):
+    pass
+
+
+class DecodedPictures:
+    label = "decoded"
+    explanation = "Each picture is decoded from that map's output."
+
+    def __init__(self, spec: DecoderSpec, description: MapDescription, device: torch.device) -> None:
+        files = DecoderFiles.find(spec.name or "", description.clip, description.target_width)
+        self.clip, self.at_once = files.clip, spec.batch or (32 if files.family == SMALL else 4)
+        self.decoder: Decoder
+        if files.family == SMALL:
+            from monge_dist.networks.small_decoder import SmallDecoder
+
+            small = SmallDecoder.from_pretrained(files.path, use_safetensors=True)
+            small.sampling_steps = spec.steps or small.sampling_steps
+            self.decoder = small.to(device).requires_grad_(False)
+        else:
+            from monge_dist.networks.pipelines import PipelineDecoder
+
+            self.decoder = PipelineDecoder(files.path, files.family, files.clip, spec, device)
+
+    def __call__(self, embeddings: Tensor, seeds: Sequence[int]) -> Iterator[Image.Image]:
+        """Unit vectors, as clip-retrieval and LAION store them, get the length that the decoder expects."""
+        is_unit = embeddings.norm(dim=1, keepdim=True) < _LONGEST_UNIT_VECTOR
+        embeddings = torch.where(is_unit, self.decoder.norm * functional.normalize(embeddings), embeddings)
+        for start in range(0, len(embeddings), self.at_once):
+            yield from self.decoder.decode(
+                embeddings[start : start + self.at_once], seeds[start : start + self.at_once]
+            )
+
+
+class NearestPictures:
+    label = "nearest-real"
+    explanation = "There is no decoder: each picture is the real held-out image nearest to that map's output."
+
+    def __init__(self, shards: ShardSet) -> None:
+        if "thumbnail" not in shards.manifest.parts["test"].fields:
+            raise NoPictures(f"there is no decoder, and {shards.folder} has no held-out photos to show; pass --decoder")
+        self.candidates = shards.part("test", ["image", "thumbnail"]).sample(_MOST_CANDIDATES)
+
+    def __call__(self, embeddings: Tensor, seeds: Sequence[int]) -> Iterator[Image.Image]:
+        rows = nearest(embeddings.cpu(), to_tensor(self.candidates["image"], torch.device("cpu")))
+        return map(from_thumbnail, self.candidates["thumbnail"][rows.numpy()])  # type: ignore[arg-type]
+
+
+Pictures = DecodedPictures | NearestPictures
+
+
+def picture_source(spec: DecoderSpec, description: MapDescription, shards: ShardSet, device: torch.device) -> Pictures:
+    return DecodedPictures(spec, description, device) if spec.name else NearestPictures(shards)
+
+
+def picture_paths(folder: Path, captions: Sequence[str], label: str, first: int = 0) -> list[Path]:
+    """File names that say what they show, and in which a caption cannot name another folder."""
+    slugs = (re.sub(r"\W+", "-", caption.lower()).strip("-")[:48] for caption in captions)
+    return [folder / f"{number:03d}-{label}-{slug}.png" for number, slug in enumerate(slugs, start=first)]

@@ -1,0 +1,196 @@
+"""Lighting, inpainting and population, from the user's files to the user's files."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import monge_dist
+from monge_dist.config.specs import PixelDataSpec
+from monge_dist.core.globe import Land, even_points, to_degrees, to_vectors
+from monge_dist.data.masks import mask_maker
+from monge_dist.engines.world import World
+from monge_dist.tasks.population.report import CONTINENTS, continent_of
+from tests.rank_jobs import run_job
+from tests.support import last_checkpoint, photo, read, relative_error, run_on_ranks
+
+pytestmark = pytest.mark.xdist_group("other tasks")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    from monge_dist.config.build import BuildSpec
+    from monge_dist.run.build import build
+
+    folder, random = tmp_path_factory.mktemp("tasks"), np.random.default_rng(0)
+    for name in ("day/more", "night", "squares"):
+        (folder / name).mkdir(parents=True)
+    for number in range(4):
+        photo(number).resize((160, 90)).save(folder / f"day/{number}.png")
+        photo(9 + number).resize((160, 90)).point(lambda level: 255 * (level / 255) ** 3).save(
+            folder / f"night/{number}.png"
+        )
+    for number in range(200):
+        Image.new("RGB", (20, 16), tuple(random.integers(256, size=3))).save(folder / f"squares/{number}.png")
+    build(BuildSpec(inputs=[str(folder / "squares")], pixels=12), str(folder / "pixels"))
+
+    land = np.zeros((90, 180), bool)
+    land[30:60, 165:] = land[30:60, :15] = land[:10] = True  # an island across the date line, and a polar cap
+    np.save(folder / "land.npy", land)
+    places = np.hstack([random.normal((20, 170), 8, (2000, 2)), random.integers(1, 9, (2000, 1))])
+    lines = ["City;Longitude;Latitude;Population", *(f"x;{lon:.4f};{lat:.4f};{n:.0f}" for lat, lon, n in places)]
+    (folder / "cities.csv").write_text("\n".join(lines))
+    return folder
+
+
+def overrides(task, files):
+    return {
+        "gradient_field": [],
+        "lighting": [
+            f"data.source={files / 'day'}",
+            f"data.target={files / 'night'}",
+            "components=4",
+            "map.width=16",
+            "train.batch=256",
+        ],
+        "inpainting": [f"data.shards={files / 'pixels'}", "map.width=8", "potential.width=8", "evaluate.images=0"],
+        "population": [
+            f"data.source={files / 'cities.csv'}",
+            f"data.land={files / 'land.npy'}",
+            "data.land_points=500",
+            "map.width=48",
+            "train.batch=256",
+        ],
+    }[task]
+
+
+TASKS = ["gradient_field", "lighting", "inpainting", "population"]
+
+
+@pytest.fixture(scope="module")
+def runs(files):
+    def job(task, *more, **options):
+        return {
+            "recipe": task,
+            "overrides": [*overrides(task, files), "train.steps=3", "optimizer.kind=adamw", *more],
+            **options,
+        }
+
+    jobs = {}
+    for task in TASKS:
+        run_job(job(task), files / f"{task}-single", World(torch.device("cpu")))
+        jobs[f"{task}-stopped"] = job(task, "engine.kind=ddp", stop_at=2)
+        jobs[f"{task}-resumed"] = job(task, "engine.kind=deepspeed", "engine.zero_stage=2", resume=f"{task}-stopped")
+    run_on_ranks(2, jobs, files)
+    return files
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_ddp_then_deepspeed_on_two_ranks_match_one_process(runs, task):
+    found, expected = (last_checkpoint(runs / f"{task}-{name}") for name in ("resumed", "single"))
+    assert relative_error(found, expected, "exp_avg") < 0.01
+
+
+def test_lighting_beats_the_linear_transfer_and_keeps_names_and_orientation(cli, files, tmp_path):
+    cli("train", "lighting", "--out", tmp_path / "run", *overrides("lighting", files), "train.steps=300")
+    cli("evaluate", tmp_path / "run")
+    scores = json.loads((tmp_path / "run/report.json").read_text())["scores"]
+    assert scores["ours"]["sliced_wasserstein"] < scores["linear"]["sliced_wasserstein"] / 2
+
+    (tmp_path / "in/sub").mkdir(parents=True)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    photo(50).save(tmp_path / "in/sub/Turned.JPG", exif=turned)
+    photo(51).save(tmp_path / "in/plain.png")
+    assert "2 photos" in cli("apply", tmp_path / "run", tmp_path / "in", "--out", tmp_path / "out")
+    result = Image.open(tmp_path / "out/sub/Turned.JPG")
+    assert (result.size, result.getexif()[0x0112]) == ((50, 40), 6)
+    expected = 255 * monge_dist.load(tmp_path / "run")(np.asarray(photo(51)).reshape(-1, 3) / 255).clamp(0, 1)
+    np.testing.assert_allclose(np.asarray(Image.open(tmp_path / "out/plain.png")).reshape(-1, 3), expected, atol=2)
+    assert "overwrite" in cli(
+        "apply", tmp_path / "run", tmp_path / "in/plain.png", "--out", tmp_path / "in", fails=True
+    )
+
+
+def test_the_two_sides_of_an_image_set_are_disjoint_halves(files):
+    keys = [set(read(files / "pixels", part)["key"]) for part in ("source", "target", "test")]
+    assert list(map(len, keys)) == [90, 90, 20]
+    assert len(set.union(*keys)) == 200
+
+
+def test_masks_follow_their_position_and_reach_every_place(tmp_path):
+    squares = mask_maker(PixelDataSpec(shards="x"), 8, salt=1)
+    masks = squares(np.arange(1000))
+    assert ((~masks).sum(axis=(1, 2, 3)) == 16).all()
+    assert len(np.unique(masks, axis=0)) == 25
+    assert (squares(np.array([7])) == masks[7]).all()
+    assert not mask_maker(PixelDataSpec(shards="x", masks="central"), 8, 1)(np.arange(2))[:, 0, 2:6, 2:6].any()
+    Image.fromarray(np.tri(16, dtype=bool)).save(tmp_path / "mask.png")
+    assert (
+        mask_maker(PixelDataSpec(shards="x", mask_files=str(tmp_path)), 8, 1)(np.arange(1)) == ~np.tri(8, dtype=bool)
+    ).all()
+
+
+def test_inpainting_learns_and_leaves_every_known_pixel(cli, files, tmp_path):
+    run = tmp_path / "run"
+    cli("train", "inpainting", "--out", run, *overrides("inpainting", files), "train.steps=200")
+    cli("evaluate", run)
+    scores = json.loads((run / "report.json").read_text())["scores"]
+    assert scores["ours"]["hole_psnr"] > scores["mean_image"]["hole_psnr"] + 5
+
+    for name in ("in", "masks"):
+        (tmp_path / name).mkdir()
+    hole = np.zeros((40, 50), bool)
+    hole[11:29, 13:30] = True
+    Image.fromarray(hole).save(tmp_path / "masks/A.png")
+    outputs = []
+    for level in (0, 255):
+        Image.fromarray(np.where(hole[..., None], np.uint8(level), photo(0))).save(tmp_path / "in/a.bmp")
+        cli("apply", run, tmp_path / "in", "--masks", tmp_path / "masks", "--out", tmp_path / "out")
+        outputs.append(np.asarray(Image.open(tmp_path / "out/a.png")))
+    assert (outputs[0] == outputs[1]).all()  # nothing under the mask leaks into the fill
+    assert (outputs[0] == photo(0))[~hole].all()
+    assert "pass --masks" in cli("apply", run, tmp_path / "in", "--out", tmp_path / "out", fails=True)
+    assert "is 160 × 90" in cli(
+        "apply", run, tmp_path / "in", "--masks", files / "day/0.png", "--out", tmp_path / "out", fails=True
+    )
+
+
+def test_population_reaches_the_land_with_no_seam(cli, files, tmp_path):
+    run, land = tmp_path / "run", Land(np.load(files / "land.npy"))
+    cli("train", "population", "--out", run, *overrides("population", files), "train.steps=300")
+    cli("evaluate", run, "evaluate.exact_points=1000")
+    scores = json.loads((run / "report.json").read_text())["scores"]
+    assert scores["ours"]["mean_distance_km"] == pytest.approx(scores["exact"]["mean_distance_km"], rel=0.15)
+
+    np.save(tmp_path / "x.npy", [[10, 180], [10, -180], [90, 0], [90, 123], [20, 185], [20, -175], [-80, 0]])
+    cli("apply", run, tmp_path / "x.npy", "--out", tmp_path / "y.npy")
+    mapped = to_vectors(np.load(tmp_path / "y.npy"))
+    np.testing.assert_allclose(mapped[:6:2], mapped[1::2], atol=1e-4)
+    assert land.contains(mapped).all()
+    cli("apply", run, files / "cities.csv", "--out", tmp_path / "y.csv")
+    assert (tmp_path / "y.csv").read_text().startswith("Latitude,Longitude\n")
+    np.save(tmp_path / "x.npy", [[0, 0], [91, 0]])
+    assert "row 2 has latitude 91" in cli("apply", run, tmp_path / "x.npy", "--out", tmp_path / "z.npy", fails=True)
+
+
+def test_even_points_weigh_by_area_and_degrees_come_back():
+    points = even_points(20_000)
+    assert (to_degrees(points)[:, 0] > 30).mean() == pytest.approx(0.25, abs=1e-3)
+    np.testing.assert_allclose(to_vectors(to_degrees(points)), points, atol=1e-12)
+
+
+def test_cities_lie_on_their_continents():
+    cities = {
+        "africa": [(30, 31), (-34, 18), (36.8, 10.1), (2, 45), (-19, 47)],
+        "antarctica": [(-78, 167)],
+        "asia": [(24.7, 46.7), (40, 33), (35.7, 140), (-6, 107), (65, -173)],
+        "europe": [(38.7, -9), (55.8, 37.6), (64, -22), (38, 23.7)],
+        "north_america": [(19, -99), (64, -52), (61, -150), (23, -82)],
+        "oceania": [(-34, 151), (-41, 175)],
+        "south_america": [(4.7, -74), (-8, -35), (-53, -71)],
+    }
+    for name, places in cities.items():
+        assert set(continent_of(to_vectors(np.array(places)))) == {CONTINENTS.index(name)}, name
