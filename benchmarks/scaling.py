@@ -71,7 +71,8 @@ def prediction(folder: Path) -> str:
     sent, updates = 2 * sum(p.updates * sizes[p.network] for p in phases), sum(p.updates for p in phases)
     stored = sum(shard.size for shard in Manifest.read(Location.of(folder / "shards")).parts["text"].shards) / 8000
     lines = [
-        f"A round: {flops / 1e9:.1f} GFLOP and {updates * stored / 1e3:.0f} KB read for each row of the batch, and {sent / 1e6:.0f} MB of bf16 gradients."
+        f"A round: {flops / 1e9:.1f} GFLOP and {updates * stored / 1e3:.0f} KB read for each row of the batch, "
+        f"and {sent / 1e6:.0f} MB of bf16 gradients."
     ]
     lines += [
         "",

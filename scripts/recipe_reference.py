@@ -25,7 +25,9 @@ def reference() -> str:
     for title, keys in sections.items():
         lines += [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in keys.items():
-            default = "unset" if field.default is None else f"`{json.dumps(field.default)}`".replace("|", "\\|")
+            default = (
+                "unset" if field.default is None else f"`{json.dumps(field.default, default=str)}`".replace("|", "\\|")
+            )
             meaning = " ".join(field.description.split())
             lines.append(f"| `{key}` | {'required' if field.is_required() else default} | {meaning} |")
         lines.append("")

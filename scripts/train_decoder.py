@@ -1,16 +1,24 @@
 """Train a small diffusion decoder on photos and their CLIP image embeddings."""
 
+import argparse
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pytorch_optimizer import SOAP
 from torch.nn import functional
 from tqdm import trange
 
 from monge_dist.config.clip import ClipId
+from monge_dist.config.errors import errors_as_messages
+from monge_dist.config.specs import FieldNames
+from monge_dist.core.ragged import concatenate
+from monge_dist.data.photos import decode_photo
+from monge_dist.data.shard_reader import ShardSet
+from monge_dist.data.sources.discovery import find_units
 from monge_dist.networks.small_decoder import SmallDecoder
 
 SIDE = 48
@@ -44,3 +52,27 @@ def train_decoder(photos: Sequence[Image.Image], embeddings: np.ndarray, clip: C
         schedule.step()
         progress.set_postfix(loss=f"{loss.item():.4f}", refresh=False)
     decoder.half().save_pretrained(out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards", help="a set built from photos; the decoder learns from its training images alone")
+    parser.add_argument("inputs", nargs="+", help="the INPUT that it was built from")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--steps", type=int, default=3000)
+    options = parser.parse_args()
+    shards = ShardSet(options.shards)
+    images = concatenate(list(shards.part("image", ["key", "image"]).blocks()))
+    rows, photos = {key: row for row, key in enumerate(images["key"])}, {}
+    for chunk in (chunk for unit in find_units(options.inputs, FieldNames()) for chunk in unit.chunks(Counter())):
+        for key, content in zip(chunk["key"], chunk.get("photo", ()), strict=False):
+            if key in rows:
+                photos[rows[key]] = ImageOps.pad(decode_photo(content), (SIDE, SIDE), Image.Resampling.LANCZOS, "white")
+    train_decoder(
+        list(photos.values()), images["image"][list(photos)], shards.manifest.clip, options.steps, options.out
+    )
+
+
+if __name__ == "__main__":
+    with errors_as_messages():
+        main()

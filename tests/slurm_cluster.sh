@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A two-node Slurm cluster on loopback, with its files in the folder $1. Start it as root, under `unshare --net`.
+# A two-node Slurm cluster on loopback, with its files in the folder $1. Start it as root, in new network and process namespaces.
 set -euo pipefail
 S=$1
 ip link set lo up
@@ -14,7 +14,7 @@ SlurmctldPort=16817
 SlurmUser=root
 SlurmdUser=root
 AuthType=auth/munge
-AuthInfo=socket=$S/munge.sock
+AuthInfo=socket=$S/munge.sock,cred_expire=5
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation=$S/state
 SlurmdSpoolDir=$S/%n
@@ -41,13 +41,8 @@ END
 mungekey --create --keyfile="$S/munge/key"
 munged --foreground --force --key-file="$S/munge/key" --socket="$S/munge.sock" --pid-file="$S/munge/pid" \
     --seed-file="$S/munge/seed" &
-daemons=$!
-trap 'kill $daemons; wait' EXIT
 until test -S "$S/munge.sock"; do sleep 0.1; done
 slurmctld -D -c &
-daemons="$! $daemons"
-for node in n1 n2; do
-    slurmd -D -N $node &
-    daemons="$! $daemons"
-done
-read -r || true # until the tests close the pipe
+slurmd -D -N n1 &
+slurmd -D -N n2 &
+read -r || true # until the tests close the pipe; the namespace then ends, and all in it

@@ -35,7 +35,7 @@ def run_process(*command, timeout=240, check=True, **options):
     return result.stdout if check else result.stdout + result.stderr
 
 
-def wait_for(condition, explain=str, seconds=150):
+def wait_for(condition, explain=str, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, explain()

@@ -61,12 +61,15 @@ def test_a_decoder_of_another_model_or_with_its_own_code_is_refused(tmp_path):
     (tmp_path / "unet/config.json").write_text('{"cross_attention_dim": 768}')
     index = {"_class_name": "KandinskyPipeline", "unet": ["diffusers", "UNet2DConditionModel"]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
-    assert DecoderFiles.find(str(tmp_path), identify_clip("ViT-L-14", None), 768).family == "KandinskyPipeline"
+    assert (
+        DecoderFiles.find(DecoderSpec(name=str(tmp_path)), identify_clip("ViT-L-14", None), 768).family
+        == "KandinskyPipeline"
+    )
     with pytest.raises(MongeError, match="made for the CLIP model ViT-L-14-quickgelu"):
-        DecoderFiles.find(str(tmp_path), ClipId(name="ViT-L-14", pretrained="laion2b_s32b_b82k"), 768)
+        DecoderFiles.find(DecoderSpec(name=str(tmp_path)), ClipId(name="ViT-L-14", pretrained="laion2b_s32b_b82k"), 768)
     (tmp_path / "unet/diffusers.py").touch()
     with pytest.raises(MongeError, match="code of its own"):
-        DecoderFiles.find(str(tmp_path), None, 768)
+        DecoderFiles.find(DecoderSpec(name=str(tmp_path)), None, 768)
 
 
 @pytest.fixture

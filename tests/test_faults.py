@@ -125,6 +125,7 @@ def test_the_best_checkpoint_outlives_the_pruning_and_loads_as_a_map(shards, tmp
 
 def test_moved_checkpoints_are_not_silently_forgotten(train, tmp_path):
     train()
+    assert "another run's" in train(f"checkpoint.url={tmp_path / 'run/checkpoints'}", out="other", fails=True)
     assert "copy them" in train(f"checkpoint.url={tmp_path / 'elsewhere'}", fails=True)
     shutil.move(tmp_path / "run/checkpoints", tmp_path / "elsewhere")
     assert "resumed from step 4" in train(f"checkpoint.url={tmp_path / 'elsewhere'}")

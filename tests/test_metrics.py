@@ -91,3 +91,8 @@ def test_text_stays_text_in_the_report(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script>" not in page
     assert page.count("&lt;script&gt;") == 6
+
+
+def test_a_photo_with_several_captions_is_one_candidate():
+    true = torch.randn(20, 8).repeat(5, 1)
+    assert metrics.PairedScorer(true)(true)["recall_at_1"].value == 1

@@ -112,8 +112,12 @@ def test_a_cache_spares_the_store_and_keeps_its_limit(cli, store, shards, tmp_pa
 
 
 def test_credentials_in_a_url_are_used_and_never_shown(cli, shards, tmp_path, monkeypatch):
+    flaky = random.Random(0)
+
     class Guarded(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
+            if flaky.random() < 0.2:
+                return self.send_error(503)
             return super().send_head() if self.path.endswith("?token=hunter2") else self.send_error(403)
 
         def log_message(self, *_):
@@ -127,7 +131,7 @@ def test_credentials_in_a_url_are_used_and_never_shown(cli, shards, tmp_path, mo
     shown = cli("train", "products", "--out", run, *tiny(url)) + cli("shards", "inspect", url)
     shown += cli("submit", "products", "--out", run, "--dry-run", *tiny(url))
     shown += cli("shards", "inspect", url.replace("shards", "lost"), fails=True)
-    shown += cli("shards", "inspect", "s3://key:hunter2@bucket/shards", fails=True)
+    shown += cli("shards", "inspect", "s3://key:hun/hunter2@bucket/shards", fails=True)
     assert "hunter2" not in shown
     assert not any(b"hunter2" in file.read_bytes() for file in run.rglob("*") if file.is_file())
     for name, value in hide([url]).items():  # as a queued job gets them

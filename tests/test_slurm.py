@@ -17,16 +17,18 @@ from tests.support import ON_CPU, PROGRAM, ROOT, last_checkpoint, run_process, t
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
+UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
 
 @pytest.fixture(scope="module")
 def cluster():
     """Runs a command on its login node."""
     if not all(map(shutil.which, ["slurmctld", "slurmd", "munged", "ip", "nsenter"])):
         pytest.skip("Slurm is absent: install slurm-wlm, munge and iproute2")
-    if os.geteuid() or subprocess.run(["unshare", "--net", "true"]).returncode:
+    if os.geteuid() or subprocess.run([*UNSHARE, "true"]).returncode:
         pytest.skip("the Slurm cluster needs root and a network namespace")
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as log:
-        command = ["unshare", "--net", "bash", ROOT / "tests/slurm_cluster.sh", folder]
+        command = [*UNSHARE, "bash", ROOT / "tests/slurm_cluster.sh", folder]
         daemons = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
         environment = ON_CPU | {"SLURM_CONF": f"{folder}/slurm.conf"}
 
@@ -38,7 +40,6 @@ def cluster():
             wait_for(Path(folder, "n2.pid").exists)
             wait_for(lambda: run("sinfo", "-hp", "low", "-o", "%D %t", check=False).strip() == "2 idle")
             yield run
-            run("scancel", "--full", "--signal=KILL", "--partition=low", check=False)
         finally:
             daemons.communicate(timeout=60)
 
@@ -65,18 +66,17 @@ def test_a_two_node_job_is_warned_and_preempted_and_finishes_as_an_unbroken_one(
     def state(number):
         return cluster("squeue", "--states=all", "-hj", number, "-o", "%T").strip()
 
-    def release_when_requeued():
+    def wait_until_requeued():
         wait_for(lambda: state(job) == "PENDING", lambda: logs(run / "slurm"))
-        cluster("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     wait_for((run / "slurm/recipe.toml").exists)
     cluster("scancel", "--batch", "--signal=USR1", job)  # the time limit's warning, while the ranks are starting
-    release_when_requeued()
+    wait_until_requeued()
     assert last_checkpoint(run)["step"] == 1
 
     wait_for(lambda: "resumed from step 1" in logs(run / "slurm"), lambda: logs(run / "slurm"))
     cluster("sbatch", "--partition=high", "--nodes=2", "--output=/dev/null", "--wrap=true")
-    release_when_requeued()
+    wait_until_requeued()
     assert 1 < last_checkpoint(run)["step"] < 150
 
     wait_for(lambda: state(follower) == "COMPLETED", lambda: logs(run / "slurm"))

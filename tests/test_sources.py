@@ -1,5 +1,6 @@
 """Every kind of input that `shards build` takes."""
 
+import gzip
 import io
 import json
 
@@ -12,6 +13,8 @@ from pyarrow import parquet
 
 from monge_dist.data.photos import decode_photo
 from monge_dist.data.shard_reader import ShardSet
+from monge_dist.data.sources.caption_tables import read_caption_table
+from monge_dist.data.storage import Location
 from monge_dist.networks.clip import ClipEncoder, identify_clip
 from tests.support import (
     ON_CPU,
@@ -264,3 +267,51 @@ def test_a_real_clip_retrieval_folder_builds(cli, real_data, tmp_path):
     assert "needs at least 16" in cli(
         "train", "embeddings", "--out", tmp_path / "run", f"data.shards={tmp_path / 'out'}", fails=True
     )
+
+
+@pytest.mark.parametrize("damage", ["header", "zeros", "joined", "gzip", "apart"])
+def test_a_tar_that_would_lose_rows_silently_is_refused(build, tmp_path, damage):
+    members = as_members(PHOTOS)
+    members = dict(sorted(members.items(), key=lambda member: member[0][-3:])) if damage == "apart" else members
+    content = write_tar(tar := tmp_path / "a.tar", members).read_bytes()
+    header = content.index(b"0005.jpg")
+    damaged = {
+        "header": content[:header] + b"?" + content[header + 1 :],
+        "zeros": content[:header] + bytes(2**21),
+        "joined": 2 * content,
+        "gzip": gzip.compress(content)[:-6],
+    }
+    tar.write_bytes(damaged.get(damage, content))
+    assert "a.tar" in build(tar, fails=True)
+
+
+def test_a_table_row_for_another_folder_takes_no_photo_and_stray_quotes_stay(build, tmp_path):
+    folder = write_files(tmp_path / "train", {f"{n}.jpg": encoded(photo(n)) for n in range(3)})
+    (tmp_path / "t.tsv").write_text(
+        'image\tcaption\ntrain/0.jpg\t"Hi he said\nval/0.jpg\tdog\n1.jpg\t"Hi" 32"\n2\t"a ""b"""\n'
+    )
+    assert "skipped 1: the caption table" in build(
+        folder,
+        "--captions",
+        tmp_path / "t.tsv",
+        "--test",
+        write_files(tmp_path / "t", as_members({"x": ("x", encoded(photo(9)))})),
+    )
+    assert list(read_caption_table(Location.of(tmp_path / "t.tsv")))[::3] == [
+        ("train/0.jpg", '"Hi he said'),
+        ("2", 'a "b"'),
+    ]
+
+
+def test_shards_below_their_input_are_not_input(build, tmp_path):
+    write_files(tmp_path / "in", as_members(PHOTOS))
+    assert build(tmp_path / "in", out="in/shards") == build(tmp_path / "in", "--overwrite", out="in/shards")
+
+
+@pytest.mark.usefixtures("openai_clip")
+def test_image_embeddings_from_another_space_are_refused(cli, real_data, tmp_path):
+    images = np.load(real_data / "clip-products/test_image.npy")[:40]
+    np.save(tmp_path / "other.npy", images[:, ::-1])
+    (tmp_path / "texts.txt").write_text("a product photo\n" * 40)
+    words = ["--captions", tmp_path / "texts.txt", "--image-emb", tmp_path / "other.npy", "--clip", "ViT-B-32"]
+    assert "not from the CLIP model" in cli("shards", "build", *words, "--out", tmp_path / "out", fails=True)

@@ -8,7 +8,13 @@ from diffusers.pipelines.stable_diffusion import StableUnCLIPImageNormalizer
 
 WIDTH = 24
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-UNET = {"block_out_channels": (32, 32), "layers_per_block": 1, "attention_head_dim": 4, "sample_size": 8}
+UNET = {
+    "block_out_channels": (32, 32),
+    "layers_per_block": 1,
+    "attention_head_dim": 4,
+    "sample_size": 8,
+    "norm_num_groups": 8,
+}
 KANDINSKY_UNET = UNET | {
     "out_channels": 8,
     "down_block_types": ("ResnetDownsampleBlock2D", "SimpleCrossAttnDownBlock2D"),

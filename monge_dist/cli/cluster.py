@@ -28,11 +28,14 @@ def submit(
     resolved = load_recipe(recipe, [word for word in words if not word.startswith(SITE_PREFIX)])
     profile = load_site(site, [word.removeprefix(SITE_PREFIX) for word in words if word.startswith(SITE_PREFIX)])
 
-    from monge_dist.run.folder import RunFolder
-    from monge_dist.run.submit import check_job, run_jobs, submit_chain
+    with profile.storage_environment():
+        from monge_dist.run.folder import RunFolder
+        from monge_dist.run.submit import check_job, check_writable, run_jobs, submit_chain
 
-    folder = RunFolder(out)
-    jobs = [check_job(resolved, nodes, folder)] if check else run_jobs(resolved, profile, nodes, folder, evaluate)
+        folder = RunFolder(out)
+        jobs = [check_job(resolved, nodes, folder)] if check else run_jobs(resolved, profile, nodes, folder, evaluate)
+        if resolved.checkpoint.url and not dry_run:
+            check_writable(resolved.checkpoint.url)
     if dry_run:
         print(jobs[0].script(profile), end="")
     else:

@@ -3,12 +3,15 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from monge_dist.cli.options import DryRun, Workers
 from monge_dist.config.errors import MongeError
+
+if TYPE_CHECKING:
+    from monge_dist.config.site import Site
 
 app = Typer(help="Build, describe and check WebDataset shards.", no_args_is_help=True)
 
@@ -69,6 +72,7 @@ def build(
     """Encode captions and photos, and split them into two training sides and held-out pairs."""
     from monge_dist.config.build import BuildSpec
     from monge_dist.config.loading import find_file, override, parse, parse_overrides, read_toml
+    from monge_dist.config.site import load_site
 
     stated = {
         "inputs": inputs or None,
@@ -99,7 +103,9 @@ def build(
     from monge_dist.run import build
 
     if site:
-        _queue(site, min(tasks, len(build.plan_build(spec, out, overwrite).units)), logs.absolute(), dry_run)
+        with (profile := load_site(site)).storage_environment():
+            units = build.plan_build(spec, out, overwrite).units
+        _queue(profile, min(tasks, len(units)), logs.absolute(), dry_run)
     elif stage:
         getattr(build.plan_build(spec, out, overwrite), stage)(int(share[1]), int(share[2]))
     else:
@@ -107,8 +113,7 @@ def build(
         inspect(out)
 
 
-def _queue(site: str, tasks: int, logs: Path, dry_run: bool) -> None:
-    from monge_dist.config.site import load_site
+def _queue(profile: "Site", tasks: int, logs: Path, dry_run: bool) -> None:
     from monge_dist.run.submit import build_jobs, submit_chain
 
     words, kept = iter(sys.argv[1:]), []
@@ -117,7 +122,7 @@ def _queue(site: str, tasks: int, logs: Path, dry_run: bool) -> None:
             option[2] or next(words)
         elif word != "--dry-run":
             kept.append(word)
-    jobs, profile = build_jobs(kept, tasks, logs), load_site(site)
+    jobs = build_jobs(kept, tasks, logs)
     if dry_run:
         print("\n".join(job.script(profile) for job in jobs), end="")
     else:

@@ -14,6 +14,7 @@ class MongeError(Exception):
 def redact(text: str) -> str:
     """Drop the user information and the query of every URL in `text`, since both can hold credentials."""
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?<=://)[^/\s:\[]+:(?!\d+/|//|:)[^\s@]*@", "", text)  # a secret key may hold slashes
     return re.sub(r"(://[^\s?'\"]*)\?[^\s='\"]*=[^\s'\"]*", r"\1", text)
 
 

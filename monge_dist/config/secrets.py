@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from monge_dist.config.errors import redact
+from monge_dist.config.errors import MongeError, redact
 
 _URLS_VARIABLE = "MONGE_DIST_SECRET_URLS"
 _SECRET_NAME = re.compile(r"KEY|SECRET|TOKEN|PASSW|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
@@ -17,7 +17,13 @@ def is_secret(name: str, value: str) -> bool:
 
 def hide(urls: Iterable[str]) -> dict[str, str]:
     """The environment in which `reveal` gives these URLs back from their redacted forms."""
-    hidden = {redact(url): url for url in urls if redact(url) != url}
+    hidden: dict[str, str] = {}
+    for url in (re.sub(r"^--[\w-]+=", "", word) for word in urls):
+        if hidden.setdefault(redact(url), url) != url:
+            raise MongeError(
+                f"two URLs differ only in the credentials or the query of {redact(url)}; a job cannot tell them apart"
+            )
+    hidden = {shown: url for shown, url in hidden.items() if shown != url}
     return {_URLS_VARIABLE: json.dumps(hidden)} if hidden else {}
 
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from monge_dist.config.loading import find_file, override, parse, parse_overrides, read_toml
+from monge_dist.config.ranks import environment
 from monge_dist.config.specs import Spec
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -53,6 +55,11 @@ class Site(Spec):
         if 0 < seconds <= self.warning_seconds:
             raise ValueError(f"time={self.time} leaves no time before warning_seconds={self.warning_seconds}")
         return self
+
+    def storage_environment(self) -> AbstractContextManager:
+        """For the checks before queueing, which must see the store that the job will."""
+        stores = ("AWS_", "FSSPEC_", "GOOGLE_", "AZURE_", "HF_")
+        return environment({name: value for name, value in self.environment.items() if name.startswith(stores)})
 
     @property
     def node_ranks(self) -> int:

@@ -158,6 +158,8 @@ class ShardDataSpec(StreamedDataSpec):
 class DecoderSpec(Spec):
     name: ModelName | None = None
     """The frozen decoder's folder or hub name. Without one, pictures are the nearest real held-out images."""
+    same_clip: bool = False
+    """Vouches that the shards' CLIP model, named by a file or a folder, is the decoder's own."""
     steps: int | None = Field(None, gt=0)
     """Denoising steps. Unset, the decoder's own default, as for the next two."""
     guidance: float | None = Field(None, ge=0)

@@ -8,7 +8,7 @@ from monge_dist.config.errors import MongeError
 class DamagedShard(MongeError):
     def __init__(self, shard: object, fault: str) -> None:
         super().__init__(f"shard {shard} {fault}")
-        self.shard, self.fault = str(shard), fault
+        self.shard, self.fault = str(shard).rpartition("/")[2], fault  # by name, since a set may move
 
 
 @dataclass

@@ -12,7 +12,13 @@ from monge_dist.config.errors import MongeError
 FORMAT_VERSION = 2
 _METADATA_KEY = "monge_dist"
 _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
-    "checkpoint": {"skipped": [0, {}], "best": [None, float("inf")], "last_good": None, "description": None},
+    "checkpoint": {
+        "skipped": [0, {}],
+        "skipped_shards": {},
+        "best": [None, float("inf")],
+        "last_good": None,
+        "description": None,
+    },
     "map": {},
 }
 

@@ -101,6 +101,10 @@ class Build:
         changed: Tally = Counter()
         cause = "held-out sample lacks a side" if self.units[number].is_test else "repeats a held-out caption or image"
         skipped[cause] += int((parts == LEFT_OUT).sum())
+        if self.split.boundary and not self.units[number].is_test:
+            changed["caption or image is alone, and serves its own side"] += int(
+                (hashes.any(axis=0) & ~hashes.all(axis=0)).sum()
+            )
         with ShardWriter(self.folder, f"{self.tag}-{number:06d}", manifest) as writer:
             for rows in self._chunks(number, Counter()):
                 chosen, start = parts[start : start + row_count(rows)], start + row_count(rows)

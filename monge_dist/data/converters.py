@@ -14,7 +14,7 @@ from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import usable_cores
 from monge_dist.core.encoder import Encoder
-from monge_dist.core.ragged import Rows, row_count, take
+from monge_dist.core.ragged import Column, Ragged, Rows, row_count, segment_indices, take
 from monge_dist.data.manifest import PIXEL_PARTS, Manifest
 from monge_dist.data.photos import BadPhoto, decode_photo, to_thumbnail
 from monge_dist.data.shard_writer import empty_manifest
@@ -23,7 +23,9 @@ from monge_dist.data.split import SOURCE, TARGET, TEST, row_hashes
 
 Tokens = Literal["encodings", "ids", "none"]
 _PHOTOS_AT_ONCE = 64
-_LEAST_AGREEMENT = 0.9
+_CHECKED_ROWS = 32
+_LEAST_AGREEMENT = 0.9  # between a stored text embedding and the model's own
+_LEAST_PAIR_COSINE = 0.06  # true pairs have 0.2 or more in one model's space, and about 0 across two
 
 
 @dataclass
@@ -31,7 +33,7 @@ class ClipConverter:
     clip: ClipId | None
     tokens: Tokens
     load_encoder: Callable[[], Encoder] = field(repr=False)
-    checked_text: bool = field(default=False, repr=False)
+    is_checked: bool = field(default=False, repr=False)
 
     hashes = staticmethod(row_hashes)
 
@@ -43,10 +45,12 @@ class ClipConverter:
         return empty_manifest(self.clip)
 
     def convert(self, part: int, rows: Rows, skipped: Tally, changed: Tally) -> Iterator[Rows]:
+        if not self.is_checked and "caption" in rows and {"text", "image"} & rows.keys():
+            self._check_stored(take(rows, np.flatnonzero(np.asarray(rows["caption"]) != "")[:_CHECKED_ROWS]))
         unused = {SOURCE: IMAGE_SIDE, TARGET: TEXT_SIDE, TEST: ()}[part]
         rows = {name: column for name, column in rows.items() if name not in unused}
         for piece in self._with_images(rows, part == TEST, skipped) if "photo" in rows else [rows]:
-            yield self._with_text(piece, changed) if "caption" in piece and self.clip else piece
+            yield self._with_text(piece, skipped, changed) if "caption" in piece else piece
 
     def _with_images(self, rows: Rows, with_thumbnails: bool, skipped: Tally) -> Iterator[Rows]:
         encoder = self.encoder
@@ -59,10 +63,16 @@ class ClipConverter:
             piece["image"] = encoder.encode_images(pixels)
             yield piece | ({"thumbnail": np.array(thumbnails, dtype=object)} if with_thumbnails else {})
 
-    def _with_text(self, rows: Rows, changed: Tally) -> Rows:
-        if "text" in rows and not self.checked_text:
-            self._check_stored_text(take(rows, slice(16)))
+    def _with_text(self, rows: Rows, skipped: Tally, changed: Tally) -> Rows:
+        if isinstance(tokens := rows.get("tokens"), Ragged) and self.clip and all(np.asarray(rows["caption"])):
+            # Padding has encodings that are not zero, and `generate` will feed the map none.
+            lengths = np.minimum(tokens.lengths, self.encoder.tokenize(np.asarray(rows["caption"]).tolist())[0].lengths)
+            return rows | {"tokens": Ragged(tokens.values[segment_indices(tokens.starts, lengths)], lengths)}
         if "text" in rows and (self.tokens == "none" or "tokens" in rows):
+            return rows
+        worded = np.flatnonzero(np.asarray(rows["caption"]) != "")
+        skipped["no caption to take tokens from"] += row_count(rows) - len(worded)
+        if not row_count(rows := take(rows, worded)):
             return rows
         ids, cut = self.encoder.tokenize(np.asarray(rows["caption"]).tolist())
         changed["caption fills the model's context, and is cut there"] += cut
@@ -71,16 +81,26 @@ class ClipConverter:
         unused = {"encodings": ["token_ids"], "ids": ["tokens"], "none": ["tokens", "token_ids"]}[self.tokens]
         return {name: column for name, column in rows.items() if name not in unused}
 
-    def _check_stored_text(self, rows: Rows) -> None:
-        ours = self.encoder.encode_captions(np.asarray(rows["caption"]).tolist())["text"]
-        a, b = (np.asarray(values, np.float32) for values in (ours, rows["text"]))
-        agreement = np.median((a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
-        if agreement < _LEAST_AGREEMENT:
+    def _check_stored(self, rows: Rows) -> None:
+        """Refuse embeddings that are from another model than the one that is named."""
+        if not (self.clip and row_count(rows)):
+            return
+        field, least = ("text", _LEAST_AGREEMENT) if "text" in rows else ("image", _LEAST_PAIR_COSINE)
+        ours = _directions(self.encoder.encode_captions(np.asarray(rows["caption"]).tolist())["text"])
+        stored = _directions(rows[field])
+        # The second bound is known only for published weights, and for vectors that lie in a cone as embeddings do.
+        is_telling = field == "text" or (self.clip.pretrained and np.linalg.norm(stored.mean(axis=0)) > 0.4)
+        if is_telling and (cosine := np.median((ours * stored).sum(axis=1))) < least:
             raise MongeError(
-                f"the stored text embeddings are not from the CLIP model {self.clip}, or not of these captions: "
-                f"their cosine with its own is {agreement:.2f}; see --clip and --pretrained"
+                f"the stored {field} embeddings are not from the CLIP model {self.clip}, or not of these captions: "
+                f"their cosine with its text embeddings is {cosine:.2f}; see --clip and --pretrained"
             )
-        self.checked_text = True
+        self.is_checked = True
+
+
+def _directions(column: Column) -> np.ndarray:
+    values = np.asarray(column, np.float32)
+    return values / np.linalg.norm(values, axis=1, keepdims=True)
 
 
 @dataclass

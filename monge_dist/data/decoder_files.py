@@ -8,6 +8,7 @@ from typing import Any
 from monge_dist.config.clip import DEFAULT_CLIP, ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.config.paths import expand_builtin
+from monge_dist.config.specs import DecoderSpec
 
 UNCLIP, KANDINSKY_2_1, KANDINSKY_2_2, SMALL = (
     "StableUnCLIPImg2ImgPipeline",
@@ -37,8 +38,9 @@ class DecoderFiles:
     clip: ClipId | None
 
     @staticmethod
-    def find(name: str, clip: ClipId | None, width: int) -> "DecoderFiles":
+    def find(spec: DecoderSpec, clip: ClipId | None, width: int) -> "DecoderFiles":
         """Refuses a decoder that was made for other embeddings than these."""
+        name = spec.name or ""
         try:
             files = _describe(expand_builtin(name))
         except (OSError, ValueError, KeyError) as error:
@@ -47,11 +49,12 @@ class DecoderFiles:
             raise MongeError(
                 f"the decoder {name} takes embeddings of width {files.width}, and the images' have {width}"
             )
-        if clip and files.clip and clip != files.clip:
+        if clip and files.clip and clip != files.clip and not spec.same_clip:
             raise MongeError(
-                f"the decoder {name} was made for the CLIP model {files.clip}, and the embeddings are from {clip}"
+                f"the decoder {name} was made for the CLIP model {files.clip}, and the embeddings are from {clip}; "
+                "if that is the same model by another name, set decoder.same_clip=true"
             )
-        return DecoderFiles(files.path, files.family, width, files.clip or clip)
+        return DecoderFiles(files.path, files.family, width, clip or files.clip)
 
 
 def _describe(path: str) -> DecoderFiles:

@@ -65,6 +65,8 @@ class Manifest(BaseModel):
                     share = part.rows / (part.rows + own.rows)
                     whole.norms[name] = (1 - share) * whole.norms.get(name, 0) + share * piece.norms[name]
                 if part.shards:
+                    for field in set(own.fields or part.fields) ^ set(part.fields):
+                        whole.changed[f"{field} is left out of the part {name}, since only some inputs have it"] = 1
                     own.fields = [field for field in own.fields or part.fields if field in part.fields]
                     own.shards += part.shards
             whole.skipped = dict(Counter(whole.skipped) + Counter(piece.skipped))

@@ -16,12 +16,10 @@ Masks = Callable[[np.ndarray], np.ndarray]
 
 
 def read_hole(file: Location) -> np.ndarray:
-    """True where the mask is white, or where it is transparent if it has any transparency."""
-    mask = read_photo(file)
-    if mask.has_transparency_data and (transparent := np.asarray(mask.convert("RGBA"))[..., 3] < 128).any():
-        return transparent
-    levels = np.asarray(mask.convert("L"))
-    return levels > (0 if levels.max() == 1 else 127)
+    """True where the mask is white. In one with transparency and no white strokes, the transparent part is the hole."""
+    levels, alpha = np.moveaxis(np.asarray(read_photo(file).convert("RGBA").convert("LA")), 2, 0)
+    white, opaque = levels > (0 if levels.max() == 1 else 127), alpha >= 128
+    return white & opaque if opaque.all() or (opaque.any() and white[opaque].all()) else ~opaque
 
 
 def known_at(hole: np.ndarray, side: int) -> np.ndarray:

@@ -7,6 +7,7 @@ the set's first bytes instead, up to its limit. That needs no lock and no bookke
 import os
 import re
 import shutil
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from monge_dist.config.errors import MongeError
 
-_SET_FOLDER = re.compile(r"monge-dist-[0-9a-f]{16}-(\d+)")
+_SET_FOLDER = re.compile(r"monge-dist-\d+-[0-9a-f]{16}-(\d+)")
 
 
 class NodeCache:
@@ -23,8 +24,13 @@ class NodeCache:
         if "$" in str(root):
             raise MongeError(f"data.cache={folder} names a variable that is not set on this node")
         self.reserved = min(limit, set_bytes)
-        self.folder = root / f"monge-dist-{fingerprint[:16]}-{self.reserved}"
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder = root / f"monge-dist-{os.getuid()}-{fingerprint[:16]}-{self.reserved}"
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            print(f"warning: going on without the cache: {error}", file=sys.stderr)
+            self.reserved = 0
+            return
         room = limit - self.reserved
         for other in root.iterdir():
             if other != self.folder and (match := _SET_FOLDER.fullmatch(other.name)):
@@ -45,5 +51,6 @@ class NodeCache:
             draft.write_bytes(content)
             draft.replace(file)
         except OSError:  # a full disk, or another set took the room: the run goes on without
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.unlink()
         return content

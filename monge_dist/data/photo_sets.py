@@ -50,5 +50,7 @@ def _real(file: Location) -> Location:
 
 
 def write_photo(image: Image.Image, file: Location, **options: Any) -> None:
+    kind = Image.registered_extensions()[file.suffix]
+    settings: dict[str, Any] = {"quality": 95} if kind in ("JPEG", "WEBP", "AVIF") else {"compress_level": 1}
     with file.writing() as stream:
-        image.save(stream, Image.registered_extensions()[file.suffix], quality=95, compress_level=1, **options)
+        (image.convert("RGB") if kind == "JPEG" else image).save(stream, kind, **settings, **options)

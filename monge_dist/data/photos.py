@@ -8,7 +8,8 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps
 
-PHOTO_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff")
+PHOTO_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "jfif", "avif", "heic")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 THUMBNAIL_SIDE = 128
 _MOST_PIXELS_IN_FULL = 2**24
 _MOST_ELONGATION = 8
@@ -28,7 +29,7 @@ def open_photo(content: bytes, may_shrink: bool = False, upright: bool = True) -
     try:
         with warnings.catch_warnings(action="ignore"):
             # Pillow would hand an EPS file to Ghostscript, whatever its name.
-            image: Image.Image = Image.open(io.BytesIO(content), formats=("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"))
+            image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
             if may_shrink and image.width * image.height > _MOST_PIXELS_IN_FULL:
                 image.draft(None, (1024, 1024))
             image.load()

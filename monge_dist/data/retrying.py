@@ -13,7 +13,15 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 16  # about two minutes of pauses
 _FIRST_CONTACT_ATTEMPTS = 5  # a store that has never answered is more likely mistyped than down
-_ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError, MongeError)
+_ANSWERS = (
+    FileNotFoundError,
+    FileExistsError,
+    NotADirectoryError,
+    IsADirectoryError,
+    PermissionError,
+    NotImplementedError,
+    MongeError,
+)
 _reached: set[AbstractFileSystem] = set()
 
 
@@ -21,20 +29,28 @@ def with_retries(fs: AbstractFileSystem, request: Callable[[], Result], what: st
     attempts = ATTEMPTS if fs in _reached else _FIRST_CONTACT_ATTEMPTS
     try:
         result = Retrying(
-            # Each storage library has its own exceptions, so all but a clear answer count as passing.
-            retry=retry_if_exception(lambda error: isinstance(error, Exception) and not isinstance(error, _ANSWERS)),
+            retry=retry_if_exception(_may_pass),
             stop=stop_after_attempt(attempts),
             wait=wait_random_exponential(0.05, max=30),
             reraise=True,
         )(request)
-    except PermissionError as error:
-        raise MongeError(f"cannot {what}: {error}; check the credentials") from error
-    except _ANSWERS:
-        raise
     except Exception as error:
-        raise MongeError(f"cannot {what} in {attempts} attempts: {error or type(error).__name__}") from error
+        if _may_pass(error):
+            raise MongeError(f"cannot {what} in {attempts} attempts: {error.__cause__ or error}") from error
+        if isinstance(error, PermissionError | NotImplementedError) or not isinstance(error, _ANSWERS):
+            raise MongeError(f"cannot {what}: {error}; check the credentials and the permissions") from error
+        raise
     _reached.add(fs)
     return result
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Each storage library has its own exceptions, so all but a clear answer may."""
+    # Over HTTP, fsspec wraps any failure in a FileNotFoundError.
+    cause = error.__cause__ if "aiohttp" in type(error.__cause__).__module__ else error
+    if isinstance(status := getattr(cause, "status", None), int):
+        return status >= 500 or status in (408, 429)
+    return isinstance(cause, Exception) and not isinstance(cause, _ANSWERS)
 
 
 class ResumingReader(io.RawIOBase):

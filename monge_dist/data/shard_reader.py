@@ -19,6 +19,7 @@ from monge_dist.data.node_cache import NodeCache
 from monge_dist.data.storage import Location
 
 _MOST_STAND_INS_TRIED = 50
+_MOST_WEB_PROBES = 32
 
 
 class ShardSet:
@@ -53,10 +54,9 @@ class ShardSet:
 
     def missing_shards(self) -> list[DamagedShard]:
         """Those that are absent or have the wrong size."""
-        # Plain HTTP servers cannot list a folder.
-        sizes = self.folder.sizes()
-        faults = []
-        for shard in self.manifest.shards:
+        sizes, shards, faults = self.folder.sizes(), self.manifest.shards, []
+        # On the web each takes a request, so a sample must do. The others are found when they are read.
+        for shard in shards[:: 1 + len(shards) // _MOST_WEB_PROBES] if self.folder.is_on_web else shards:
             if sizes.get(shard.name) == shard.size:
                 continue
             location = self.folder / shard.name

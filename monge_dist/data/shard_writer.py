@@ -26,6 +26,10 @@ _NORM_ROWS = 64  # of each chunk; widening fp16 is slow, and the norms vary litt
 _OWN_FILE = re.compile(r"manifest\.json|[a-z]+-[0-9a-f]{8}-\d{6}(-\d+)?\.(tar|scan|done)|.*\.partial")
 
 
+def is_own_shard(name: str) -> bool:
+    return bool(re.match(r"(text|image|source|target|test|unit)-[0-9a-f]{8}-\d{6}", name))
+
+
 def check_destination(folder: Location, overwrite: bool) -> None:
     if folder.is_file():
         raise MongeError(f"{folder} is a file; --out must name a folder")

@@ -27,11 +27,12 @@ Hashes = Callable[[], Iterator[np.ndarray]]
 
 def row_hashes(rows: Rows) -> np.ndarray:
     hashes = np.zeros((2, row_count(rows)), np.int64)
-    if "caption" in rows and all(captions := np.asarray(rows["caption"])):
-        # Equal for captions that CLIP's tokenizer reads alike.
-        hashes[0] = [content_hash(" ".join(caption.lower().split()).encode()) for caption in captions]
-    elif "text" in rows:
+    captions = np.asarray(rows.get("caption", np.full(row_count(rows), "")))
+    if "text" in rows and (captions == "").any():
         hashes[0] = vector_hashes(np.asarray(rows["text"]))
+    # Equal for captions that CLIP's tokenizer reads alike.
+    worded = np.flatnonzero(captions != "")
+    hashes[0, worded] = [content_hash(" ".join(caption.lower().split()).encode()) for caption in captions[worded]]
     if "photo" in rows:
         hashes[1] = list(map(content_hash, np.asarray(rows["photo"])))
     elif "image" in rows:
@@ -68,7 +69,7 @@ class Split:
             parts = split.parts(chunk)
             np.add.at(counts, split._places(chunk[1, parts == SOURCE]), 1)
             training += int(np.isin(parts, (SOURCE, TARGET)).sum())
-        boundary = int(np.searchsorted(np.cumsum(counts), training // 2, side="right"))
+        boundary = int(np.searchsorted(np.cumsum(counts), training // 2, side="right")) if training else 0
         return Split(seed, test, split.is_drawn, split.lone_images, boundary)
 
     def parts(self, hashes: np.ndarray, is_test: bool = False) -> np.ndarray:

@@ -41,7 +41,7 @@ class Location:
         except (ValueError, ImportError) as error:
             raise MongeError(f"cannot open {redact(url)}: {error}") from error
         # The store would take them for a bucket's name, and repeat them in its error.
-        if "://" not in location.path and re.match(r"[^/]*:[^/]*@", location.path):
+        if not location.is_on_web and re.match(r"[^/]*:.*@", location.path):
             raise MongeError(f"cannot open {redact(url)}: give its credentials in the environment, not in the URL")
         return location
 
@@ -55,6 +55,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def is_on_web(self) -> bool:
+        """A web server may not list its folders, and gives no sizes when it does."""
+        return "://" in self.path
 
     @property
     def name(self) -> str:
@@ -89,6 +94,10 @@ class Location:
             listed = self._request("list", self.fs.ls, self.path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
+        except MongeError:
+            if self.is_on_web:
+                return {}
+            raise
         others = (entry for entry in listed if entry["name"].rstrip("/") != self.path.rstrip("/"))
         return {Location(self.fs, entry["name"]).name: _followed(entry, self.fs) for entry in others}
 
@@ -101,8 +110,10 @@ class Location:
 
     def files_below(self) -> dict["Location", dict[str, Any]]:
         """Every file at any depth, sorted, with its details."""
-        found = self._request("list", self.fs.find, self.path, detail=True)
-        return {Location(self.fs, path): found[path] for path in sorted(found)}
+        found: dict[Location, dict[str, Any]] = {}
+        for name, entry in sorted(self.entries().items()):  # fsspec's `find` would not follow links
+            found |= (self / name).files_below() if entry["type"] == "directory" else {self / name: entry}
+        return found
 
     def open(self) -> IO[bytes]:
         try:
@@ -120,8 +131,9 @@ class Location:
             try:
                 return self.fs.cat_file(self.path, start=start, end=end)
             except Exception:
-                if start and self.fs.size(self.path) <= start:  # past its end, a remote file gives an error
-                    return b""
+                with suppress(Exception):
+                    if start and self.fs.size(self.path) <= start:  # past its end, a remote file gives an error
+                        return b""
                 raise
 
         content = self._request("read", fetch)
@@ -161,20 +173,22 @@ class Location:
 
     @contextmanager
     def _replacing(self) -> Iterator[str]:
-        with suppress(FileExistsError):
-            self._request("write", self.fs.makedirs, self.parent.path, exist_ok=True)
+        is_object_store = self.fs.async_impl  # it has no folders, and `makedirs` would try to create the bucket
+        if not is_object_store:
+            with suppress(FileExistsError):
+                self._request("write", self.fs.makedirs, self.parent.path, exist_ok=True)
         draft = Location(self.fs, f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
         try:
             yield draft.path
             if self.is_local:
                 os.replace(draft.path, self.path)
-            else:  # `mv` takes its paths for patterns, and cannot be repeated once it is half done
-                self._request("write", self.fs.cp_file, draft.path, self.path)
+            else:  # an object store's `mv` is a copy and a removal, and cannot be repeated once it is half done
+                self._request("write", self.fs.cp_file if is_object_store else self.fs.mv, draft.path, self.path)
         finally:
             draft.remove()
 
     def _without_query(self) -> tuple[str, str]:
-        path, mark, query = self.path.partition("?") if "://" in self.path else (self.path, "", "")
+        path, mark, query = self.path.partition("?") if self.is_on_web else (self.path, "", "")
         return path, mark + query
 
     def _request(self, verb: str, method: Callable[..., Result], *arguments: Any, **options: Any) -> Result:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.ranks import RENDEZVOUS_VARIABLE, launched_ranks, loopback_environment
+from monge_dist.config.ranks import RENDEZVOUS_VARIABLE, environment, launched_ranks, loopback_environment
 from monge_dist.config.specs import EngineSpec
 from monge_dist.core.hardware import default_device
 from monge_dist.engines.roll_call import RollCall
@@ -81,15 +81,12 @@ def join_world(spec: EngineSpec, joins_launcher: bool = True) -> Iterator[World]
         with _process_group(os.environ.get(RENDEZVOUS_VARIABLE, "env://"), spec.timeout) as world:
             yield world
     elif spec.kind in ("ddp", "deepspeed"):  # they need a process group even when it has one member
-        saved = dict(os.environ)
-        with TemporaryDirectory() as folder:
-            os.environ.update(loopback_environment(0, 1, folder))
-            try:
-                with _process_group(os.environ[RENDEZVOUS_VARIABLE], spec.timeout) as world:
-                    yield world
-            finally:
-                os.environ.clear()
-                os.environ.update(saved)
+        with (
+            TemporaryDirectory() as folder,
+            environment(loopback_environment(0, 1, folder)),
+            _process_group(os.environ[RENDEZVOUS_VARIABLE], spec.timeout) as world,
+        ):
+            yield world
     else:
         yield World(default_device())
 

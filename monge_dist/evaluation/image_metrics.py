@@ -1,11 +1,9 @@
 """FID, KID, the Fréchet distance on DINOv2 features, and the CLIP score. None ever runs on random weights."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +13,7 @@ from torch.nn import functional
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
+from monge_dist.config.ranks import environment
 from monge_dist.config.specs import EvaluateSpec
 from monge_dist.data.photos import shrunk
 from monge_dist.evaluation.estimates import Estimate, Scores
@@ -101,7 +100,7 @@ def _inception(weights: str | None, device: torch.device) -> Extractor:
     if not file.is_file():
         raise MongeError(f"there are no Inception weights; download {URL_INCEPTION_V3} and set evaluate.inception")
     try:
-        with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):  # the library would unpickle anything
+        with environment({"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}):  # the library would unpickle anything
             model = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(file)).eval().to(device)
     except Exception as error:
         raise MongeError(f"{file} does not hold Inception's weights alone") from error

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from monge_dist.core.hashing import vector_hashes
 from monge_dist.evaluation.estimates import Estimate, Scores
 
 MOST_COMPARED_ROWS = 10_000  # a random sample of a larger set, so that the time grows only in step with its size
@@ -18,6 +20,9 @@ class PairedScorer:
 
     def __init__(self, true: Tensor) -> None:
         self.true = functional.normalize(true.float())
+        # A photo with several captions is one candidate.
+        _, firsts, owners = np.unique(vector_hashes(self.true.cpu().numpy()), return_index=True, return_inverse=True)
+        self.candidates, self.owners = self.true[firsts], torch.from_numpy(owners).to(true.device)
         self.sample = torch.randperm(len(true), generator=torch.Generator().manual_seed(0))[:MOST_COMPARED_ROWS]
         sampled, neighbours = self.true[self.sample], min(_NEIGHBOURS, len(self.sample) - 1)
         found = [(d.sum(dim=1), d.topk(neighbours + 1, largest=False)[0][:, -1]) for d in _distances(sampled, sampled)]
@@ -31,12 +36,11 @@ class PairedScorer:
         return scores | self._distribution_scores(mapped[self.sample], self.true[self.sample])
 
     def _ranks(self, queries: Tensor) -> Tensor:
-        """How many of all the images come before each query's own. Of equal ones, the earlier comes first."""
-        ranks, columns = [], torch.arange(len(self.true), device=queries.device)
-        for start, piece in _pieces(queries, self.true):
-            cosines, own = piece @ self.true.T, self.sample[start : start + len(piece), None].to(queries.device)
-            own_cosine = cosines.gather(1, own)
-            ranks.append(torch.where(columns < own, cosines >= own_cosine, cosines > own_cosine).sum(dim=1))
+        """How many of all the images are nearer to each query than its own."""
+        ranks = []
+        for start, piece in _pieces(queries, self.candidates):
+            cosines, own = piece @ self.candidates.T, self.owners[self.sample[start : start + len(piece)]]
+            ranks.append((cosines > cosines.gather(1, own[:, None])).sum(dim=1))
         return torch.cat(ranks)
 
     def _distribution_scores(self, a: Tensor, b: Tensor) -> Scores:

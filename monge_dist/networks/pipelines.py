@@ -5,6 +5,7 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from torch import Tensor
@@ -17,6 +18,8 @@ from monge_dist.networks.clip import ClipEncoder
 
 class PipelineDecoder:
     def __init__(self, path: str, family: str, clip: ClipId | None, spec: DecoderSpec, device: torch.device) -> None:
+        for library in (diffusers, transformers):
+            library.utils.logging.disable_progress_bar()
         self.dtype = torch.float16 if spec.half and device.type == "cuda" else torch.float32
         try:
             self.pipeline = getattr(diffusers, family).from_pretrained(

@@ -69,7 +69,9 @@ def repacking(spec: BuildSpec, run_folder: Path) -> tuple[str, Callable[[], None
             f"{' '.join(spec.inputs[:3])} has samples with {', '.join(sorted(names)) or 'nothing'}; "
             "name the embeddings with data.fields.text and data.fields.image, or encode photos with `shards build`"
         )
-    identity = repr([spec.fields, [(tar.name, tar.info()["size"]) for tar in tars]])
+    # Encoded anew, such tars keep their names and sizes, so some of their content counts too.
+    beginnings = [hashlib.sha256(tar.read(0, 2**16)).digest() for tar in tars[:: 1 + len(tars) // 16]]
+    identity = repr([spec.fields, [(tar.name, tar.info()["size"]) for tar in tars], beginnings])
     out = str(run_folder / f"shards-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
     return out, partial(build, spec, out)
 
@@ -111,13 +113,15 @@ def _images_alone(unit: Unit, skipped: Tally) -> Iterator[Rows]:
 
 
 def _clip_converter(spec: BuildSpec, units: Sequence[Unit]) -> ClipConverter:
-    ends = dict.fromkeys([*units[:1], *[unit for unit in units if not unit.is_test][-1:], *units[-1:]])
-    samples = [next(filter(row_count, unit.chunks(Counter())), {}) for unit in ends]
+    training, given = ([unit for unit in units if unit.is_test == is_test] for is_test in (False, True))
+    samples = [_first_rows(some) for some in (training, training[::-1][: len(training) - 1], given)]
     has_bare_captions = any("caption" in rows and "text" not in rows for rows in samples)
     tokens = spec.tokens or (
         "encodings" if has_bare_captions or not any("text" in rows for rows in samples) else "none"
     )
-    if spec.tokens in ("encodings", "ids") and not any({"caption", "tokens"} & rows.keys() for rows in samples):
+    if spec.tokens in ("encodings", "ids") and not any(
+        "tokens" in r or any(np.asarray(r.get("caption", []))) for r in samples
+    ):
         raise MongeError(f"--tokens {spec.tokens} needs captions, and the input has none")
     needs_clip = has_bare_captions or any("photo" in rows for rows in samples) or spec.tokens in ("encodings", "ids")
     widths = {
@@ -137,6 +141,10 @@ def _clip_converter(spec: BuildSpec, units: Sequence[Unit]) -> ClipConverter:
         listing = " and ".join(f"{files.get(name) or name} has width {width}" for name, width in widths.items())
         raise MongeError(f"{listing}; they must be equal")
     return ClipConverter(clip, tokens, partial(_load_encoder, clip))
+
+
+def _first_rows(units: Sequence[Unit]) -> Rows:
+    return next((rows for unit in units for rows in unit.chunks(Counter()) if row_count(rows)), {})
 
 
 def _load_encoder(clip: ClipId | None) -> "Encoder":

@@ -18,12 +18,14 @@ _PATIENCE_SECONDS = 86_400  # the other ranks wait while the first fits the base
 
 def recipe_for_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Recipe:
     """The run's recipe, with other settings for looking at its map."""
-    recipe = folder.read_recipe()
+    folder.read_recipe()
     if refused := [key for key, _ in flatten(overrides) if not key.startswith(_OVERRIDABLE)]:
         raise MongeError(
             f"{refused[0]} cannot change after training; only evaluate.*, decoder.* and the data's place can"
         )
-    return parse_recipe(override(read_toml(folder.recipe_file), overrides)) if overrides else recipe
+    tables = read_toml(folder.recipe_file)
+    tables.get("data", {}).pop("cache", None)  # it belongs to the nodes that trained
+    return parse_recipe(override(tables, overrides))
 
 
 def evaluate(folder: RunFolder, overrides: Mapping[str, Any], nproc: int | None = None) -> None:

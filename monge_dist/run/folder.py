@@ -1,10 +1,15 @@
 """The run folder: its files, its lock, and which recipes may go on in it."""
 
+import fcntl
 import json
 import re
-from collections.abc import Iterator
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import parse_recipe, public_values, read_toml, to_toml
@@ -16,6 +21,7 @@ MAP_NAME = "map.safetensors"
 _OWNER_NAME = "run.json"
 _BEFORE_TRAINING = re.compile(r"\.lock|slurm|job\.sbatch|shards-[0-9a-f]{8}|.*\.partial")
 _LOCK_SECONDS = 2  # a killed job's processes take a moment to go, and `status` touches the lock too
+_HEARTBEAT_SECONDS = 10
 
 
 class RunFolder:
@@ -72,6 +78,8 @@ class RunFolder:
 
     def _check_owner(self, checkpoints: Location, recipe: Recipe, fingerprint: str, step: int) -> None:
         if not (checkpoints / _OWNER_NAME).exists():
+            if step and not self.recipe_file.exists():
+                raise MongeError(f"{checkpoints} holds another run's checkpoints; choose another checkpoint.url")
             return
         owner = json.loads((checkpoints / _OWNER_NAME).read())
         if owner["folder"] != str(self.path) and RunFolder(owner["folder"]).is_live():
@@ -85,31 +93,33 @@ class RunFolder:
         if json.loads(self.data_file.read_text())["fingerprint"] != fingerprint:
             raise MongeError(f"the data or the cost differ from those that the run in {self.path} was trained on")
 
+    def read_progress(self) -> dict[str, Any]:
+        return json.loads(self.progress_file.read_text()) if self.progress_file.is_file() else {}
+
     def is_live(self) -> bool:
         """Whether a job is training here now."""
-        import fcntl
-
         if not self.lock_file.exists():
             return False
         with self.lock_file.open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except OSError as error:
-                return isinstance(error, BlockingIOError)
-        return False
+            return not _try_lock(file, fcntl.LOCK_SH) or self._is_fresh_from_elsewhere()
+
+    def _is_fresh_from_elsewhere(self) -> bool:
+        """For file systems whose locks do not span the nodes."""
+        progress = self.read_progress()
+        is_elsewhere = progress.get("state") == "running" and progress["host"] != socket.gethostname()
+        return is_elsewhere and abs(time.time() - progress["time"]) < _HEARTBEAT_SECONDS
 
     @contextmanager
     def claim(self, recipe: Recipe, fingerprint: str) -> Iterator[None]:
         """Hold the folder for one job. The system drops the lock when the process ends, however it ends."""
-        from filelock import FileLock, Timeout
-
         self.check_accepts(recipe, fingerprint)
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.lock_file).acquire(_LOCK_SECONDS)
-        except Timeout as error:
-            raise MongeError(f"another job is training in {self.path}") from error
-        with lock:
+        with self.lock_file.open("a") as lock:
+            is_ours = _within(_LOCK_SECONDS, lambda: _try_lock(lock, fcntl.LOCK_EX))
+            if not (is_ours and _within(_HEARTBEAT_SECONDS + 1, lambda: not self._is_fresh_from_elsewhere())):
+                raise MongeError(f"another job is training in {self.path}")
+            if self.recipe_file.exists() and (changes := _changes(self.read_recipe(), recipe)):
+                print(f"changed since the last attempt: {', '.join(changes.values())}", file=sys.stderr)
             Location.of(self.recipe_file).write(to_toml(recipe).encode())
             Location.of(self.data_file).write(json.dumps({"fingerprint": fingerprint}).encode())
             if recipe.checkpoint.url:
@@ -118,12 +128,31 @@ class RunFolder:
             yield
 
 
-def _check_same_recipe(saved: Recipe, recipe: Recipe, where: str) -> None:
+def _try_lock(file: IO[str], kind: int) -> bool:
+    """True also where the file system has no locks."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _within(seconds: float, condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return holds
+
+
+def _changes(saved: Recipe, recipe: Recipe) -> dict[str, str]:
     old, new = public_values(saved), public_values(recipe)
+    return {key: f"{key} ({old.get(key)} → {new.get(key)})" for key in old | new if old.get(key) != new.get(key)}
+
+
+def _check_same_recipe(saved: Recipe, recipe: Recipe, where: str) -> None:
     # A run that is planned by the clock has used up its schedule, however many steps it is allowed.
     safe = tuple(key for key in recipe.SAFE_CHANGES if key != "train.steps" or not recipe.train.max_seconds)
-    if changed := [key for key in old | new if old.get(key) != new.get(key) and not _is_safe(key, safe)]:
-        listing = ", ".join(f"{key} ({old.get(key)} → {new.get(key)})" for key in changed)
+    if listing := ", ".join(text for key, text in _changes(saved, recipe).items() if not _is_safe(key, safe)):
         raise MongeError(f"{where} holds a run with another recipe: {listing}. Restore them, or choose another --out")
 
 

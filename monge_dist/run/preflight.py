@@ -1,6 +1,7 @@
 """What can be refused before any rank starts. Shards are checked without importing torch."""
 
 import re
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -9,6 +10,7 @@ from monge_dist.config.build import BuildSpec
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import is_main_process
 from monge_dist.config.recipe import ArraysRecipe, InpaintingRecipe, Recipe, TextToImageRecipe
+from monge_dist.config.signals import STOPPED_EXIT_CODE, on_stop_signal
 from monge_dist.config.specs import CostSpec, ShardDataSpec
 from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.data.manifest import MANIFEST_NAME, PartName
@@ -84,7 +86,7 @@ def open_encodings(recipe: TextToImageRecipe, folder: RunFolder) -> ShardSet:
             "use the recipe `embeddings`, or build the shards from captions, with --tokens"
         )
     if recipe.decoder.name:
-        DecoderFiles.find(recipe.decoder.name, manifest.clip, manifest.widths["image"])
+        DecoderFiles.find(recipe.decoder, manifest.clip, manifest.widths["image"])
     return shards
 
 
@@ -108,19 +110,34 @@ def _names_plain_tars(location: Location) -> bool:
     return any(mark in location.path for mark in "{*") or (any(map(_TAR.search, names)) and not is_unfinished_build)
 
 
-def _shard_set_url(data: ShardDataSpec, folder: RunFolder) -> str:
-    """Tars with one row for each sample are too slow to train from, so they are repacked into the run folder, once."""
-    if isinstance(data.shards, str) and not _names_plain_tars(Location.of(data.shards)):
-        return data.shards
+def _repacking(data: ShardDataSpec, folder: RunFolder) -> tuple[str, Callable[[], None] | None]:
+    """Where the shard set is, and any work that is left before it is there.
 
+    Tars with one row for each sample are too slow to train from, so they are repacked into the run folder, once.
+    """
+    if isinstance(data.shards, str) and not _names_plain_tars(Location.of(data.shards)):
+        return data.shards, None
     from monge_dist.run.build import repacking
 
     patterns = [data.shards] if isinstance(data.shards, str) else data.shards
     url, repack = repacking(BuildSpec(inputs=patterns, fields=data.fields), folder.path)
-    if not (manifest := Location.of(url) / MANIFEST_NAME).exists() and is_main_process():
-        folder.check_is_ours()
-        print(f"repacking the tars into {url}", flush=True)
-        repack()
-    while MANIFEST_NAME not in manifest.parent.sizes():
-        time.sleep(1)
+    return url, None if (Location.of(url) / MANIFEST_NAME).exists() else repack
+
+
+def is_still_to_repack(data: ShardDataSpec, folder: RunFolder) -> bool:
+    return _repacking(data, folder)[1] is not None
+
+
+def _shard_set_url(data: ShardDataSpec, folder: RunFolder) -> str:
+    url, repack = _repacking(data, folder)
+    if repack is None:
+        return url
+    # The work goes on where it stopped, so a warning may end it at once.
+    with on_stop_signal(lambda _: sys.exit(STOPPED_EXIT_CODE)):
+        if is_main_process():
+            folder.check_is_ours()
+            print(f"repacking the tars into {url}", file=sys.stderr)
+            repack()
+        while MANIFEST_NAME not in Location.of(url).sizes():  # if the first rank fails, its launcher ends this one
+            time.sleep(1)
     return url

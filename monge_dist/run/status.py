@@ -15,14 +15,14 @@ def jobs_file(folder: RunFolder) -> Path:
 
 
 def submitted_jobs(folder: RunFolder) -> dict[str, str]:
-    return _read_json(jobs_file(folder))
+    return json.loads(file.read_text()) if (file := jobs_file(folder)).is_file() else {}
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
     jobs = {name: {"id": job, "state": queue.job_state(job)} for name, job in submitted_jobs(folder).items()}
     if jobs and not folder.recipe_file.exists():
         return {"state": "not started", "step": 0, "jobs": jobs}
-    recipe, progress = folder.read_recipe(), _read_json(folder.progress_file)
+    recipe, progress = folder.read_recipe(), folder.read_progress()
     step, newest = next(iter(folder.checkpoints(recipe).newest_first()), (0, None))
     state = progress.get("state", "finished" if folder.map_file.exists() else "running")
     if folder.is_live():
@@ -59,7 +59,3 @@ def describe(status: dict[str, Any]) -> str:
     for name, job in status["jobs"].items():
         lines[f"{name} job"] = f"{job['id']} {job['state'] or 'not in the queue'}"
     return "\n".join(f"{name:<16} {text}" for name, text in lines.items())
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_text()) if file.is_file() else {}

@@ -8,11 +8,11 @@ from monge_dist.cluster import queue
 from monge_dist.cluster.script import BatchJob
 from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import flatten, to_toml
-from monge_dist.config.recipe import Recipe
+from monge_dist.config.recipe import Recipe, TextToImageRecipe
 from monge_dist.config.site import Site
-from monge_dist.data.storage import Location
+from monge_dist.data.storage import PARTIAL_SUFFIX, Location
 from monge_dist.run.folder import RunFolder
-from monge_dist.run.preflight import open_inputs
+from monge_dist.run.preflight import is_still_to_repack, open_inputs
 from monge_dist.run.status import jobs_file, submitted_jobs
 
 _CHECK_TIME = "00:05:00"
@@ -27,7 +27,10 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
         raise MongeError(f"job {job} is {state} for {folder.path}; cancel it first, or choose another --out")
     if folder.is_live():
         raise MongeError(f"another job is training in {folder.path}")
-    folder.check_accepts(recipe, open_inputs(recipe, folder).fingerprint)
+    if isinstance(recipe, TextToImageRecipe) and is_still_to_repack(recipe.data, folder):
+        folder.check_is_ours()  # the job repacks them: a login node is no place for that
+    else:
+        folder.check_accepts(recipe, open_inputs(recipe, folder).fingerprint)
 
     run, copy, urls = str(folder.path), folder.slurm / "recipe.toml", _texts(recipe)
     training = BatchJob(
@@ -40,6 +43,11 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
         urls=urls,
     )
     return [training, *[BatchJob("evaluate", ["evaluate", run], folder.slurm, nodes=1, urls=urls)] * evaluates]
+
+
+def check_writable(url: str) -> None:
+    (probe := Location.of(url) / f"probe{PARTIAL_SUFFIX}").write(b"")
+    probe.remove()
 
 
 def check_job(recipe: Recipe, nodes: int, folder: RunFolder) -> BatchJob:

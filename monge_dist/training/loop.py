@@ -64,6 +64,7 @@ class Trainer:
                 self._judge(offer=True)
             if deadline is not None:
                 deadline -= _VERDICTS_TO_FINISH * (time.time() - started)
+                deadline -= self.progress * (deadline - time.time())  # earlier attempts have had their share
             clock, stopping = Clock(self.recipe.train, deadline, self.progress), False
             self.progress = self.progress if deadline else clock.progress(self.step)
             self.tally = Tally()
@@ -190,6 +191,7 @@ class Trainer:
             "progress": self.progress,
             "recoveries": self.recoveries,
             "skipped": [self.skipped, dict(self.skipped_in_a_row)],
+            "skipped_shards": dict(self.task.skip_budget.skipped),
             "best": [self.best_step, self.best_error],
             "last_good": None if self.last_good.get("step") == self.step else self.last_good,
             "keeper": self.keeper.state_dict(),
@@ -202,6 +204,8 @@ class Trainer:
         self.skipped, in_a_row = state["skipped"]
         self.skipped_in_a_row = Counter(in_a_row)
         self.best_step, self.best_error = state["best"]
+        if self.task.skip_budget.allowed:
+            self.task.skip_budget.skipped |= state["skipped_shards"]
         is_good = state["last_good"] is None
         self.last_good = deepcopy(self._learned_state()) | {"step": self.step} if is_good else state["last_good"]
         self.keeper.load_state_dict(state["keeper"])

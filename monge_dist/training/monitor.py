@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 import time
 from collections.abc import Mapping
@@ -87,7 +88,7 @@ class RunMonitor(Monitor):
         self.facts |= facts
         self.last_note, draft = time.monotonic(), self.progress_file.with_suffix(".partial")
         with suppress(OSError):  # it is not worth a run, nor an fsync
-            draft.write_text(json.dumps(self.facts | {"time": time.time()}))
+            draft.write_text(json.dumps(self.facts | {"time": time.time(), "host": socket.gethostname()}))
             os.replace(draft, self.progress_file)
 
     def say(self, message: str) -> None:

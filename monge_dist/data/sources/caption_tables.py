@@ -28,17 +28,22 @@ def find_column(names: Sequence[str], wanted: Sequence[str]) -> str | None:
 
 def read_caption_table(location: Location) -> Iterator[tuple[str, str]]:
     """Each row's file name and caption."""
+    has_captions = False
     try:
         for row in _rows(location):
             file, caption = (find_column(list(row), wanted) for wanted in (FILE_COLUMNS, CAPTION_COLUMNS))
-            if file is None or caption is None:
+            if file is None:
                 raise MongeError(_needs_columns(location))
+            has_captions |= caption is not None
+            caption, row = caption or "", row | {"": None}
             for text in row[caption] if isinstance(row[caption], list) else [row[caption]]:
                 yield str(row[file]).strip(), "" if text is None else str(text)
     except UnicodeDecodeError as error:
         raise MongeError(f"{location} is not UTF-8 text; save it as UTF-8") from error
     except (ValueError, TypeError, csv.Error, pa.ArrowException) as error:
         raise MongeError(f"{location} is not a readable {location.suffix} file: {error}") from error
+    if not has_captions:
+        raise MongeError(_needs_columns(location))
 
 
 def _rows(location: Location) -> Iterator[dict[str, Any]]:
@@ -55,10 +60,10 @@ def _csv(text: Iterator[str], location: Location) -> Iterator[dict[str, str]]:
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if find_column(header, FILE_COLUMNS) and find_column(header, CAPTION_COLUMNS):
-                quoted = csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
-                for cells in quoted:
+                quoted = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+                for row, cells in enumerate(map(_tabbed, text) if delimiter == "\t" else quoted, start=number + 1):
                     if any(map(str.strip, cells[len(header) :])):
-                        where = f"{location}: line {number + quoted.line_num}"
+                        where = f"{location}: row {row}"
                         raise MongeError(
                             f"{where} has more cells than the header; quote captions that hold {delimiter!r}"
                         )
@@ -66,6 +71,14 @@ def _csv(text: Iterator[str], location: Location) -> Iterator[dict[str, str]]:
                         yield dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
                 return
     raise MongeError(_needs_columns(location))
+
+
+def _tabbed(line: str) -> list[str]:
+    """Most TSV files quote nothing, so a quotation mark that does not enclose its cell is part of the caption."""
+    try:
+        return next(csv.reader([line], delimiter="\t", strict=True), [])
+    except csv.Error:
+        return line.rstrip("\r\n").split("\t")
 
 
 def _needs_columns(location: Location) -> str:

@@ -6,12 +6,13 @@ from functools import partial
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import FieldNames
 from monge_dist.data.photos import is_photo
+from monge_dist.data.shard_writer import is_own_shard
 from monge_dist.data.sources.caption_tables import TABLE_EXTENSIONS
 from monge_dist.data.sources.embedding_folders import embedding_units
 from monge_dist.data.sources.parquet import holds_photos, parquet_chunks
 from monge_dist.data.sources.photo_files import units_with_caption_files, units_with_caption_table
 from monge_dist.data.sources.tars import TAR_EXTENSIONS, tar_chunks
-from monge_dist.data.sources.unit import Unit, stamp
+from monge_dist.data.sources.unit import Unit, passing_over, stamp
 from monge_dist.data.storage import Location, expand
 
 _TABLE_NAMES = [stem + extension for stem in ("metadata", "captions") for extension in TABLE_EXTENSIONS]
@@ -48,13 +49,19 @@ def _folder_units(root: Location, folder: Location, names: FieldNames) -> Iterat
     if {"img_emb", "text_emb"} & entries.keys():
         yield from embedding_units(folder)
         return
+    if any(map(is_own_shard, files)):
+        return
     archives = [unit for name, info in files.items() for unit in _file_units(folder / name, info, names, False)]
-    if archives:  # what lies below them is often their own content, unpacked, or the shards made from them
+    folders = sorted(entries.keys() - files.keys())
+    if archives:  # what lies beside them is often their own content, unpacked
         yield from archives
+        # An empty folder or a shard set may be this build's own --out.
+        filled = [found for name in folders if (found := (folder / name).sizes()) and not any(map(is_own_shard, found))]
+        if others := sum(map(is_photo, files)) + len(filled):
+            yield passing_over(f"folders or images beside the archives in {folder.name}; name them as INPUT", others)
     elif tables := [name for name in files if name.lower() in _TABLE_NAMES]:
         yield from units_with_caption_table(folder, folder / tables[0])
-    elif "manifest.json" not in files:
-        if any(map(is_photo, files)):
-            yield from units_with_caption_files(root, folder, files)
-        for name in sorted(entries.keys() - files.keys()):
+    else:
+        yield from units_with_caption_files(root, folder, files)
+        for name in folders:
             yield from _folder_units(root, folder / name, names)

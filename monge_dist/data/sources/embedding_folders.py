@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from monge_dist.config.errors import MongeError
 from monge_dist.core.ragged import Rows, rechunk, take
 from monge_dist.data.sources.caption_tables import CAPTION_COLUMNS, find_column
 from monge_dist.data.sources.parquet import reading
@@ -19,13 +20,15 @@ _CHUNK_ROWS = 2048
 
 
 def embedding_units(folder: Location) -> Iterator[Unit]:
-    numbered: dict[int, dict[str, Location]] = defaultdict(dict)
-    stamps: dict[int, list[str]] = defaultdict(list)
+    numbered: dict[tuple[int, ...], dict[str, Location]] = defaultdict(dict)
+    stamps: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for kind, suffix in SUBFOLDERS.items():
         for file, info in (folder / kind).files_below().items():
-            if file.suffix == suffix and (digits := re.findall(r"\d+", file.name) or ["0"]):
-                numbered[int(digits[-1])][kind] = file
-                stamps[int(digits[-1])].append(f"{file} {stamp(info)}")
+            if file.suffix == suffix and not file.name.startswith("."):
+                number = tuple(map(int, re.findall(r"\d+", file.path.removeprefix(folder.path))))
+                if (other := numbered[number].setdefault(kind, file)) != file:
+                    raise MongeError(f"{other} and {file} have the same number, so their partners cannot be told")
+                stamps[number].append(f"{file} {stamp(info)}")
     kinds = set().union(*numbered.values())
     for number, files in sorted(numbered.items()):
         yield Unit(" ".join(stamps[number]), partial(_chunks, files, sorted(kinds - files.keys())))

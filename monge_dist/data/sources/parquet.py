@@ -44,7 +44,9 @@ def parquet_chunks(location: Location, skipped: Tally) -> Iterator[Rows]:
                     skipped[_failure(status)] += 1
                     continue
                 photo = photo.get("bytes") if isinstance(photo, dict) else photo  # as Hugging Face stores it
-                yield photo_sample(f"{location.name}:{number}" if key is None else str(key), caption, photo, skipped)
+                key = f"{location.name}:{number}" if key is None else str(key)
+                for text in caption if isinstance(caption, list) and caption else [caption]:
+                    yield photo_sample(key, text, photo, skipped)
 
     return in_chunks(samples(), skipped)
 

@@ -57,7 +57,7 @@ def units_with_caption_table(root: Location, table: Location) -> Iterator[Unit]:
     unmatched: Tally = Counter()
     for name, caption in read_caption_table(table):
         path = posixpath.normpath(name.replace("\\", "/"))
-        found = {path} if path in files else _longest_match(path.casefold(), spellings)
+        found = {path} if path in files else _longest_match(path.casefold(), spellings, root.path.casefold())
         if len(found) > 1:
             raise MongeError(f"{table}: {name} may be {' or '.join(sorted(found)[:2])}; give the path below {root}")
         pairs += [(photo, caption) for photo in found]
@@ -71,10 +71,14 @@ def units_with_caption_table(root: Location, table: Location) -> Iterator[Unit]:
         yield Unit(f"{root} {digest}", partial(_listed, root, own, Counter() if start else unmatched))
 
 
-def _longest_match(path: str, spellings: dict[str, set[str]]) -> set[str]:
-    """A table may give paths from a folder further up."""
+def _longest_match(path: str, spellings: dict[str, set[str]], root: str) -> set[str]:
+    """A table may give a bare name, or a path from a folder further up."""
     parts = path.split("/")
-    return next((spellings[tail] for n in range(len(parts)) if (tail := "/".join(parts[n:])) in spellings), set())
+    for count in range(len(parts)):
+        is_below_root = not count or parts[count - 1] == posixpath.basename(root)
+        if is_below_root and (found := spellings.get(tail := "/".join(parts[count:]))):
+            return {photo for photo in found if not count or photo.casefold().startswith(tail)}
+    return set()
 
 
 def _listed(root: Location, pairs: Sequence[tuple[str, str]], unmatched: Tally, skipped: Tally) -> Iterator[Rows]:

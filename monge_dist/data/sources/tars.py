@@ -1,5 +1,6 @@
 """WebDataset tars with one sample for each row: captioned photos, or stored encodings."""
 
+import gzip
 import io
 import json
 import tarfile
@@ -13,12 +14,13 @@ import numpy as np
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import FieldNames
 from monge_dist.core.ragged import Rows, take
-from monge_dist.data.photos import PHOTO_EXTENSIONS
+from monge_dist.data.photos import PHOTO_EXTENSIONS, is_photo
 from monge_dist.data.sources.parquet import count_failed_downloads
 from monge_dist.data.sources.unit import Tally, in_chunks, photo_sample, with_directions
 from monge_dist.data.storage import Location
 
 TAR_EXTENSIONS = (".tar", ".tar.gz", ".tgz")
+_MOST_PADDING = 2**20  # more zeros than this are a download that stopped
 
 
 def tar_chunks(tar: Location, names: FieldNames, skipped: Tally) -> Iterator[Rows]:
@@ -35,7 +37,7 @@ def first_fields(tar: Location) -> list[str]:
 
 
 def _samples(tar: Location, names: FieldNames, skipped: Tally) -> Iterator[dict[str, Any]]:
-    optional: set[str] | None = None  # what comes with each stored text embedding, as the first one has it
+    has_tokens = None  # as the first stored text embedding has
     for members in _read_tar(tar):
         stored = {
             field: _array(members[name], field, f"{tar}: {members['__key__']}.{name}")
@@ -43,19 +45,19 @@ def _samples(tar: Location, names: FieldNames, skipped: Tally) -> Iterator[dict[
             if name in members
         }
         photo = next((members[extension] for extension in PHOTO_EXTENSIONS if extension in members), None)
+        if photo is None:
+            skipped["image has a second dot in its name, which WebDataset takes for a field"] += sum(
+                map(is_photo, members)
+            )
         caption = members.get(names.caption) or _caption_in_json(members.get("json"))
         sample = photo_sample(members["__key__"], caption, None if "image" in stored else photo, skipped) | stored
-        if "text" in stored:
-            present = {field for field in ("caption", "tokens") if sample.get(field) is not None}
-            optional = present if optional is None else optional
-            if "tokens" in optional - present:
-                skipped[f"no {names.tokens}, which other samples have"] += 1
-                continue
-            sample["caption"] = (sample["caption"] or "") if "caption" in optional else None
-            sample["tokens"] = stored["tokens"] if "tokens" in optional else None
-        else:
-            sample["tokens"] = None
-        yield sample
+        if "text" not in stored:
+            yield sample | {"tokens": None}
+            continue
+        has_tokens = "tokens" in stored if has_tokens is None else has_tokens
+        if has_tokens != ("tokens" in stored):
+            raise MongeError(f"{tar}: some samples have {names.tokens} and others do not; see {members['__key__']}")
+        yield sample | {"caption": sample["caption"] or ""}
 
 
 def _caption_in_json(content: bytes | None) -> str | None:
@@ -84,14 +86,32 @@ def _array(content: bytes, field: str, origin: str) -> np.ndarray:
 
 
 def _read_tar(tar: Location) -> Iterator[dict]:
-    from webdataset.tariterators import group_by_keys, tar_file_expander
+    from webdataset.tariterators import group_by_keys
 
+    seen: set[str] = set()
     try:
-        with tar.open() as file:
-            yield from group_by_keys(tar_file_expander([{"url": str(tar), "stream": file}]))
-    except (tarfile.TarError, ValueError, EOFError, zlib.error) as error:
+        with io.BufferedReader(tar.open()) as file:  # type: ignore[type-var]
+            for sample in group_by_keys(_members(file, tar)):
+                if sample["__key__"] in seen:
+                    raise MongeError(
+                        f"{tar} has the files of {sample['__key__']} apart; pack it with `tar --sort=name`"
+                    )
+                seen.add(sample["__key__"])
+                yield sample
+    except (tarfile.TarError, ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         cause = str(error.args[0]).partition(" @ ")[0].splitlines()[0]
         raise MongeError(f"{tar} is not a readable tar: {cause}") from error
-    # A tar that is cut between two members reads without an error, but lacks the closing zero blocks.
-    if tar.suffix == ".tar" and (size := tar.info().get("size")) and any(tar.read(size - 2 * tarfile.BLOCKSIZE, size)):
-        raise MongeError(f"{tar} is cut short: it has no end-of-archive mark")
+
+
+def _members(file: Any, tar: Location) -> Iterator[dict]:
+    """tarfile takes a cut or a damaged header for the end, so what follows the last member is checked too."""
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # it checks its trailer
+    with tarfile.open(fileobj=stream, mode="r|*") as archive:
+        for member in archive:
+            is_hidden = any(part.startswith(("._", "__")) for part in member.name.split("/"))
+            if member.isreg() and not is_hidden and (content := archive.extractfile(member)):
+                yield {"fname": member.name, "data": content.read(), "__url__": str(tar)}
+            archive.members.clear()  # type: ignore[attr-defined]
+        rest = archive.fileobj.read(_MOST_PADDING)
+    if not 0 < len(rest) < _MOST_PADDING or rest.count(0) < len(rest):
+        raise MongeError(f"{tar} is cut short or damaged: its last member is not followed by the end-of-archive mark")

@@ -27,6 +27,16 @@ class Unit:
     is_test: bool = False
 
 
+def passing_over(cause: str, count: int) -> Unit:
+    """Has no rows, and only counts."""
+
+    def chunks(skipped: Tally) -> Iterator[Rows]:
+        skipped[cause] += count
+        return iter(())
+
+    return Unit(f"{cause} {count}", chunks)
+
+
 def stamp(info: dict[str, Any]) -> str:
     """Of a file, from fsspec's details."""
     return " ".join(str(info.get(key)) for key in ("size", "mtime", "ETag", "generation"))
@@ -38,7 +48,8 @@ def photo_sample(key: str, caption: str | bytes | None, photo: bytes | None, ski
     except UnicodeDecodeError:
         skipped["caption is not UTF-8"] += 1
         caption = None
-    return {"key": key, "caption": (caption or "").strip() or None, "photo": photo}
+    # JSON can hold half of an emoji, which is no character.
+    return {"key": key, "caption": str(caption or "").encode(errors="ignore").decode().strip() or None, "photo": photo}
 
 
 def in_chunks(samples: Iterable[dict[str, Any]], skipped: Tally) -> Iterator[Rows]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.config.specs import TrainSpec
 from monge_dist.core.costs import cosine
+from monge_dist.core.hashing import vector_hashes
 from monge_dist.core.protocols import Task, Verdict
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.data.batches import to_tensor
@@ -22,7 +23,7 @@ from monge_dist.objectives.regression import regression_phases
 from monge_dist.run.side_training import train_aside
 from monge_dist.tasks.text_to_image.captions import CaptionReader
 
-LEAST_PAIRS = 40
+LEAST_IMAGES = 40
 _MOST_TRAINING_PAIRS = 25_000
 _BATCH = 128
 
@@ -37,22 +38,20 @@ def paired_prior_outputs(
     """`blocks` gives the pairs, with the reader's fields and `image`. The result is in their order."""
     train = TrainSpec(steps=recipe.evaluate.prior_steps, batch=_BATCH, ema=0.9)
     own = recipe.model_copy(update={"train": train, "map": recipe.map.model_copy(update={"updates": 1})})
-    outputs = []
-    for half in (0, 1):
-        pairs = _every_other(blocks(), 1 - half, _MOST_TRAINING_PAIRS)
-        prior = _train(own, description, ours, reader, concatenate(list(pairs)))
-        outputs.append(reader.map(prior, _every_other(blocks(), half)))
-    joined = outputs[0].new_empty(len(outputs[0]) + len(outputs[1]), outputs[0].shape[1])
-    joined[::2], joined[1::2] = outputs
-    return joined
+    images = np.concatenate([vector_hashes(np.asarray(rows["image"])) for rows in blocks()])
+    halves = np.unique(images, return_inverse=True)[1] % 2  # by image, since one may have several captions
+    outputs = torch.empty(len(halves), description.target_width, device=reader.device)
+    for is_mapped in (halves == 0, halves == 1):
+        is_learned = ~is_mapped & (np.cumsum(~is_mapped) <= _MOST_TRAINING_PAIRS)
+        prior = _train(own, description, ours, reader, concatenate(list(_chosen(blocks(), is_learned))))
+        outputs[torch.from_numpy(is_mapped)] = reader.map(prior, _chosen(blocks(), is_mapped))
+    return outputs
 
 
-def _every_other(blocks: Iterable[Rows], first: int, most: float = np.inf) -> Iterable[Rows]:
-    seen = 0
+def _chosen(blocks: Iterable[Rows], mask: np.ndarray) -> Iterable[Rows]:
     for rows in blocks:
-        yield take(rows, np.arange((first - seen) % 2, row_count(rows), 2))
-        if (seen := seen + row_count(rows)) >= 2 * most:
-            return
+        yield take(rows, np.flatnonzero(mask[: row_count(rows)]))
+        mask = mask[row_count(rows) :]
 
 
 def _train(

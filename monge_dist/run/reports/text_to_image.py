@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import TextToImageRecipe
+from monge_dist.core.hashing import vector_hashes
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.core.serialization import deserialize, serialize
 from monge_dist.data.batches import to_tensor
@@ -23,7 +24,7 @@ from monge_dist.evaluation.metrics import PairedScorer
 from monge_dist.evaluation.report import Figure, Report
 from monge_dist.networks.building import MapDescription
 from monge_dist.networks.standard import StandardMap
-from monge_dist.run.reports.paired_prior import LEAST_PAIRS, paired_prior_outputs
+from monge_dist.run.reports.paired_prior import LEAST_IMAGES, paired_prior_outputs
 from monge_dist.tasks.text_to_image.captions import CaptionReader
 from monge_dist.tasks.text_to_image.job import direction_moments
 from monge_dist.tasks.text_to_image.pictures import NoPictures
@@ -51,13 +52,13 @@ def report(
     if world.is_main:
         assert isinstance(transport, StandardMap)
         mapped = {"ours": reader.map(transport, blocks())}
-        if len(order) >= LEAST_PAIRS:
+        if len(set(vector_hashes(np.asarray(pairs["image"])))) >= LEAST_IMAGES:
             mapped["paired_prior"] = paired_prior_outputs(recipe, description, transport, reader, blocks)
             found.notes.append(
                 f"The paired prior maps each half of the {len(order)} pairs after training on the other."
             )
         else:
-            found.not_computed["paired_prior"] = f"it needs {LEAST_PAIRS} held-out pairs"
+            found.not_computed["paired_prior"] = f"it needs {LEAST_IMAGES} held-out images"
         mapped = {name: output[torch.from_numpy(order)] for name, output in mapped.items()}
         outputs = _compare(mapped, pairs, shards, recipe.evaluate.sweep, found)
         # Every map's output gets the images' mean length, and the true embeddings keep their own.

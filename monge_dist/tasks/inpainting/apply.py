@@ -47,16 +47,26 @@ def _masks_of(photos: dict[str, Location], masks: str | None) -> list[Location]:
 
 def _filled(transport: nn.Module, shape: tuple[int, ...], photo: Image.Image, hole: np.ndarray) -> Image.Image:
     """The fill is made at the size of training, and scaled back."""
-    channels, side, _ = shape
-    device, mode = next(transport.parameters()).device, "L" if channels == 1 else "RGB"
+    result = photo.convert("RGBA" if photo.has_transparency_data else "L" if photo.mode == "L" else "RGB")
+    if not hole.any():
+        return result
+    (channels, side, _), device = shape, next(transport.parameters()).device
+    (left, right), (top, bottom) = (_span(hole.max(axis=axis), min(photo.size)) for axis in (0, 1))
+    part, hole = (
+        photo.crop((left, top, right, bottom)).convert("L" if channels == 1 else "RGB"),
+        hole[top:bottom, left:right],
+    )
     # A box filter, so that nothing of the hole leaks into a pixel that counts as known.
-    resized = photo.convert(mode).resize((side, side), Image.Resampling.BOX)
-    small = np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+    small = np.atleast_3d(np.asarray(part.resize((side, side), Image.Resampling.BOX))).transpose(2, 0, 1)
     images, known = torch.tensor(small, device=device) / 127.5 - 1, torch.tensor(known_at(hole, side), device=device)
     levels = ((transport(images[None], known[None, None])[0] + 1) * 127.5).round().byte()
-    fill = Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy()).resize(
-        photo.size, Image.Resampling.BICUBIC
-    )
-    result = photo.convert("RGBA" if photo.has_transparency_data else "L" if photo.mode == "L" else "RGB")
-    result.paste(fill.convert(result.mode), mask=Image.fromarray(hole))
+    fill = Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy()).resize(part.size, Image.Resampling.BICUBIC)
+    result.paste(fill.convert(result.mode), (left, top), Image.fromarray(hole))
     return result
+
+
+def _span(has_hole: np.ndarray, side: int) -> tuple[int, int]:
+    """Of the central square, which is what training saw, moved or stretched to take in the hole."""
+    first, last = np.flatnonzero(has_hole)[[0, -1]].tolist()
+    start = min(first, max((len(has_hole) - side) // 2, last + 1 - side))
+    return start, max(start + side, last + 1)

@@ -32,7 +32,7 @@ class DecodedPictures:
     explanation = "Each picture is decoded from that map's output."
 
     def __init__(self, spec: DecoderSpec, description: MapDescription, device: torch.device) -> None:
-        files = DecoderFiles.find(spec.name or "", description.clip, description.target_width)
+        files = DecoderFiles.find(spec, description.clip, description.target_width)
         self.clip, self.at_once = files.clip, spec.batch or (32 if files.family == SMALL else 4)
         self.decoder: Decoder
         if files.family == SMALL:
