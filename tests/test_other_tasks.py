@@ -51,7 +51,6 @@ def overrides(task, files):
         "lighting": [
             f"data.source={files / 'day'}",
             f"data.target={files / 'night'}",
-            "components=4",
             "map.width=16",
             "train.batch=256",
         ],

@@ -5,7 +5,6 @@ and `reply` is x's best reply to f. Throughout, `root` is a matrix with root · 
 """
 
 import torch
-from pytorch_optimizer import SOAP
 from torch import Tensor
 
 from monge_dist.networks.layers import SkipNetwork
@@ -64,6 +63,8 @@ def _ridge_gain(replies: Tensor, y: Tensor, root: Tensor) -> float:
 @torch.enable_grad()
 def _witness_gain(replies: Tensor, y: Tensor, root: Tensor) -> float:
     """δ is a network, trained on half of the rows. In many dimensions it sees clusters that no ridge does."""
+    from pytorch_optimizer import SOAP  # it takes seconds, which loading a map should not pay
+
     (rows, width), generator = y.shape, torch.Generator().manual_seed(0)
     unit = float(root.square().sum() / width)
     unit_root = (root / unit**0.5).float()

@@ -23,17 +23,20 @@ def _channels(spec: NetworkSpec) -> list[int]:
 
 
 class Inpainter(nn.Module):
-    """`forward(images, known)` fills the pixels where `known` is 0, and copies the others."""
+    """`forward(images, known)` fills the pixels where `known` is 0, and copies the others.
+
+    It also sees the image's mirror, and may copy from it: faces and many objects are nearly symmetric.
+    """
 
     def __init__(self, spec: NetworkSpec, channels: int) -> None:
         super().__init__()
         widths = _channels(spec)
         self.patch = spec.patch
-        self.first = _convolution((channels + 1) * spec.patch**2 + 2, widths[0])
+        self.first = _convolution((2 * channels + 2) * spec.patch**2 + 2, widths[0])
         self.down = nn.ModuleList(nn.Sequential(_convolution(a, b, 2), _convolution(b, b)) for a, b in pairwise(widths))
         self.narrow = nn.ModuleList(nn.Conv2d(b, a, 1) for a, b in pairwise(widths))
         self.up = nn.ModuleList(_convolution(a, a) for a in widths[:-1])
-        self.last = nn.Conv2d(widths[0], channels * spec.patch**2, 3, padding=1)
+        self.last = nn.Conv2d(widths[0], (channels + 1) * spec.patch**2, 3, padding=1)
         nn.init.normal_(self.last.weight, std=0.01)
 
     def forward(self, images: Tensor, known: Tensor) -> Tensor:
@@ -42,14 +45,16 @@ class Inpainter(nn.Module):
     def redraw(self, images: Tensor, known: Tensor) -> Tensor:
         """T(x): the whole image, from its known pixels."""
         seen = torch.where(known.bool(), images, 0)
-        hidden = self.first(_patches(seen, known, self.patch))
+        hidden = self.first(_patches(torch.cat([seen, seen.flip(3), 1 - known.flip(3).to(seen)], dim=1), known, self.patch))
         skips = []
         for down in self.down:
             skips.append(hidden)
             hidden = down(hidden)
         for narrow, up, skip in reversed(list(zip(self.narrow, self.up, skips, strict=True))):
             hidden = up(skip + functional.interpolate(narrow(hidden), skip.shape[2:]))
-        drawn = _OVERSHOOT * functional.pixel_shuffle(self.last(hidden), self.patch).float().tanh()
+        output = functional.pixel_shuffle(self.last(hidden), self.patch).float()
+        copied = output[:, :1].sigmoid() * known.flip(3)
+        drawn = torch.lerp(_OVERSHOOT * output[:, 1:].tanh(), seen.flip(3).float(), copied)
         return drawn.clamp(-1, 1).detach() + (drawn - drawn.detach())
 
 
