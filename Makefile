@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/monge-dist demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
 
 # Needs no network, and uses $(PYTHON) as it is.
 gpu:

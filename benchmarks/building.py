@@ -19,7 +19,7 @@ from monge_dist.core.ragged import concatenate
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.run.build import plan_build
 
-PHOTOS, CAPTIONS, BARE_CAPTIONS = 384, 2048, 256
+PHOTOS, CAPTIONS, BARE_CAPTIONS = 256, 1024, 128
 
 
 def seconds(work: Callable[[], object]) -> float:

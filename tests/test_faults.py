@@ -22,7 +22,7 @@ from monge_dist.run.plan import RunPlan
 from monge_dist.run.preflight import open_inputs
 from monge_dist.run.session import open_trainer
 from scripts.kill_and_resume import survives
-from tests.support import ON_CPU, PROGRAM, ROOT, tiny, wait_for
+from tests.support import ON_CPU, PROGRAM, ROOT, run_process, tiny, wait_for
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_the_best_checkpoint_outlives_the_pruning_and_loads_as_a_map(shards, tmp
         judge = trainer.task.judge
         trainer.task = replace(trainer.task, judge=lambda nets: replace(judge(nets), error=abs(trainer.step - 2)))
         trainer.run()
-    kept = folder.checkpoints(recipe).newest_first()
+    kept = folder.checkpoints(None).newest_first()
     assert [step for step, _ in kept] == [6, 5, 2]
     torch.testing.assert_close(
         monge_dist.load(kept[0][1].path).state_dict(), trainer.average.network["map"].state_dict()
@@ -158,6 +158,16 @@ def test_a_resume_reads_nothing_before_its_position():
     resumed.load_state_dict(state)
     assert (resumed.draw()[0] == expected).all()
     assert not set(blocks.read) & set(earlier)
+
+
+@pytest.mark.gpu
+def test_a_deterministic_run_on_a_gpu_resumes_bit_for_bit(shards, tmp_path):
+    settings = tiny(
+        shards, "engine.deterministic=true", "engine.precision=bf16", "train.schedule=constant", "train.warmup=0"
+    )
+    for out, steps in (("whole", 8), ("broken", 3), ("broken", 8)):
+        run_process(*PROGRAM, "train", "products", "--out", tmp_path / out, *settings, f"train.steps={steps}")
+    assert (tmp_path / "whole/map.safetensors").read_bytes() == (tmp_path / "broken/map.safetensors").read_bytes()
 
 
 def test_deterministic_mode_is_for_the_run_alone(train, tmp_path):

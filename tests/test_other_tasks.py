@@ -92,6 +92,19 @@ def test_ddp_then_deepspeed_on_two_ranks_match_one_process(runs, task):
     assert relative_error(found, expected, "exp_avg") < 0.01
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_trains_and_reports_on_a_gpu(cli, files, tmp_path, task):
+    assert "cuda" in cli("train", task, "--out", tmp_path, *overrides(task, files), "train.steps=100")
+    assert "ours" in cli("evaluate", tmp_path, *["evaluate.seeds=0"] * (task == "gradient_field"))
+
+
+@pytest.mark.parametrize("recipe", ["celeba_64", "celeba_128", "inpainting_faces"])
+def test_the_other_inpainting_recipes_run(cli, files, tmp_path, recipe):
+    small = [*overrides("inpainting", files), "train.steps=2", "train.batch=4", "engine.kind=single"]
+    assert "finished at step 2" in cli("train", recipe, "--out", tmp_path, *small)
+
+
 def test_lighting_beats_the_linear_transfer_and_keeps_names_and_orientation(cli, files, tmp_path):
     cli("train", "lighting", "--out", tmp_path / "run", *overrides("lighting", files), "train.steps=300")
     cli("evaluate", tmp_path / "run")

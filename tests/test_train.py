@@ -75,8 +75,8 @@ def test_a_run_is_not_overwritten(train, tmp_path, shards):
     assert "resumed" in train(f"data.shards={shutil.copytree(shards, tmp_path / 'moved')}")
 
 
-def test_a_second_job_on_a_live_folder_is_refused(train, tmp_path, shards):
-    with RunFolder(tmp_path / "run").claim(load_recipe("products", tiny(shards)), ""):
+def test_a_second_job_on_a_live_folder_is_refused(train, tmp_path):
+    with RunFolder(tmp_path / "run").locked():
         assert "another job" in train(fails=True)
 
 

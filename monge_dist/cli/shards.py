@@ -71,7 +71,8 @@ def build(
 ) -> None:
     """Encode captions and photos, and split them into two training sides and held-out pairs."""
     from monge_dist.config.build import BuildSpec
-    from monge_dist.config.loading import find_file, override, parse, parse_overrides, read_toml
+    from monge_dist.config.loading import find_file, override, parse, parse_overrides
+    from monge_dist.config.paths import read_toml
     from monge_dist.config.site import load_site
 
     stated = {

@@ -17,7 +17,7 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
     effort = min(max_seconds / 30, rows / 2000) if max_seconds else steps / 2000
     growth = max(effort, 0.3) ** 0.2
     hidden = 16 * round(_between(32, 26 * min(width, 64) ** (1 / 3) * growth, 256) / 16)
-    batch = 128 * round(_between(256, (1024 if width < 8 else 512) * growth, 4096) / 128)
+    batch = 128 * round(_between(256, min((1024 if width < 8 else 512) * growth, rows / 5), 4096) / 128)
     lr = _between(0, 0.05 / (min(width, 256) + 2) ** 0.4, 0.02)
     network = {
         "kind": "skip",

@@ -9,7 +9,7 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from monge_dist.config.errors import MongeError, redact, suggestion
-from monge_dist.config.paths import shipped_folder
+from monge_dist.config.paths import read_toml, shipped_folder
 from monge_dist.config.recipe import RECIPE_TYPES, Recipe
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -26,13 +26,6 @@ def find_file(name: str, folder: str) -> Path:
         return found
     names = sorted(file.stem for file in shipped.glob("*.toml"))
     raise MongeError(f"{name} is no file, and {folder}/ has none of that name; {suggestion(path.stem, names)}")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise MongeError(f"{path} is not valid TOML: {error}") from error
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:

@@ -1,8 +1,12 @@
-"""Paths and URLs as recipes spell them."""
+"""Paths and URLs as recipes spell them, and the project's own files."""
 
 import os
 import re
+import tomllib
 from pathlib import Path
+from typing import Any
+
+from monge_dist.config.errors import MongeError
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
 _BUILTIN = "builtin:"
@@ -13,6 +17,13 @@ IN_MEMORY = "python:"  # stands in a saved recipe for an object that was passed 
 def shipped_folder(name: str) -> Path:
     """A top-level folder of the project, which a wheel carries inside the package."""
     return PACKAGE_FOLDER / name if (PACKAGE_FOLDER / name).is_dir() else PACKAGE_FOLDER.parent / name
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise MongeError(f"{path} is not valid TOML: {error}") from error
 
 
 def expand_builtin(url: str) -> str:

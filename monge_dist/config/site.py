@@ -7,7 +7,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from monge_dist.config.loading import find_file, override, parse, parse_overrides, read_toml
+from monge_dist.config.loading import find_file, override, parse, parse_overrides
+from monge_dist.config.paths import read_toml
 from monge_dist.config.ranks import environment
 from monge_dist.config.specs import Spec
 

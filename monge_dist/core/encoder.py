@@ -1,15 +1,20 @@
 """What the shard builder needs of a frozen CLIP model."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from PIL import Image
 
 from monge_dist.core.ragged import Ragged, Rows
 
+if TYPE_CHECKING:
+    import torch
+
 
 class Encoder(Protocol):
+    device: "torch.device"
+
     def tokenize(self, captions: Sequence[str]) -> tuple[Ragged, int]:
         """The ids, [tokens, 1] with no padding, and how many captions fill the context."""
 

@@ -48,8 +48,13 @@ class Land:
         moved[at_sea] = self._coast.data[self._coast.query(moved[at_sea])[1]]
         return moved
 
+    def inland(self) -> "Land":
+        """Without the cells that touch the sea."""
+        return Land(
+            self.mask & np.all([np.roll(self.mask, shift, axis) for shift in (-1, 1) for axis in (0, 1)], axis=0)
+        )
+
     @cached_property
     def _coast(self) -> KDTree:
-        inland = np.logical_and.reduce([np.roll(self.mask, shift, axis) for shift in (-1, 1) for axis in (0, 1)])
-        cells = (np.argwhere(self.mask & ~inland) + 0.5) / self.mask.shape
+        cells = (np.argwhere(self.mask & ~self.inland().mask) + 0.5) / self.mask.shape
         return KDTree(to_vectors(cells * (-180, 360) + (90, -180)))

@@ -58,7 +58,8 @@ class ClipConverter:
         def prepare(photo: Image.Image) -> tuple[object, str]:
             return encoder.prepare_image(photo), to_thumbnail(photo) if with_thumbnails else ""
 
-        for piece, prepared in _decoded(rows, prepare, skipped):
+        # Threads beside a model on the CPU only take its cores.
+        for piece, prepared in _decoded(rows, prepare, skipped, in_threads=encoder.device.type != "cpu"):
             pixels, thumbnails = zip(*prepared, strict=True)
             piece["image"] = encoder.encode_images(pixels)
             yield piece | ({"thumbnail": np.array(thumbnails, dtype=object)} if with_thumbnails else {})
@@ -132,8 +133,10 @@ class PixelConverter:
             yield {"key": piece["key"], "pixels": np.stack(prepared)}
 
 
-def _decoded(rows: Rows, prepare: Callable[[Image.Image], Any], skipped: Tally) -> Iterator[tuple[Rows, list]]:
-    """The rows whose photos decode, a few at a time. Threads prepare the next few meanwhile."""
+def _decoded(
+    rows: Rows, prepare: Callable[[Image.Image], Any], skipped: Tally, in_threads: bool = True
+) -> Iterator[tuple[Rows, list]]:
+    """The rows whose photos decode, a few at a time. Any threads prepare the next few meanwhile."""
 
     def attempt(content: bytes) -> Any:
         try:
@@ -144,7 +147,8 @@ def _decoded(rows: Rows, prepare: Callable[[Image.Image], Any], skipped: Tally) 
     photos, others = np.asarray(rows["photo"]), {name: column for name, column in rows.items() if name != "photo"}
     starts = range(0, len(photos), _PHOTOS_AT_ONCE)
     with ThreadPoolExecutor(min(8, usable_cores())) as pool:
-        begun = (pool.map(attempt, photos[start : start + _PHOTOS_AT_ONCE]) for start in starts)
+        apply: Callable[..., Iterator] = pool.map if in_threads else map
+        begun = (apply(attempt, photos[start : start + _PHOTOS_AT_ONCE]) for start in starts)
         for start, (results, _) in zip(starts, pairwise(chain(begun, [iter(())])), strict=True):
             found: dict[int, Any] = dict(enumerate(results, start))
             skipped.update(str(result) for result in found.values() if isinstance(result, BadPhoto))

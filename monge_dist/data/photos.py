@@ -14,6 +14,8 @@ THUMBNAIL_SIDE = 128
 _MOST_PIXELS_IN_FULL = 2**24
 _MOST_ELONGATION = 8
 
+warnings.filterwarnings("ignore", module="PIL")  # of large photos and odd EXIF data, which web data is full of
+
 
 class BadPhoto(Exception):
     """Its message is the cause."""
@@ -27,14 +29,13 @@ def is_photo(name: str) -> bool:
 def open_photo(content: bytes, may_shrink: bool = False, upright: bool = True) -> Image.Image:
     """With 8 bits a channel."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            # Pillow would hand an EPS file to Ghostscript, whatever its name.
-            image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
-            if may_shrink and image.width * image.height > _MOST_PIXELS_IN_FULL:
-                image.draft(None, (1024, 1024))
-            image.load()
-            if upright:
-                ImageOps.exif_transpose(image, in_place=True)
+        # Pillow would hand an EPS file to Ghostscript, whatever its name.
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if may_shrink and image.width * image.height > _MOST_PIXELS_IN_FULL:
+            image.draft(None, (1024, 1024))
+        image.load()
+        if upright:
+            ImageOps.exif_transpose(image, in_place=True)
     except Image.DecompressionBombError as error:
         raise BadPhoto("image has too many pixels") from error
     except Exception as error:  # Pillow's readers raise all sorts on damaged files

@@ -18,6 +18,7 @@ from monge_dist.core.ragged import Ragged, Rows, segment_indices
 from monge_dist.networks.attention import PackedSequences
 
 _TOKENS_PER_CALL = {"cpu": 2048, "cuda": 65536}
+_IMAGES_PER_CALL = {"cpu": 16, "cuda": 256}  # on a CPU, few enough for the activations to stay in its cache
 _MOST_CHARACTERS = 4096  # more than any context holds; the tokenizer is slow on a whole page
 
 
@@ -83,8 +84,9 @@ class ClipEncoder:
 
     @torch.inference_mode()
     def encode_images(self, prepared: Sequence[Tensor]) -> np.ndarray:
+        pieces = torch.stack(list(prepared)).to(self.device).split(_IMAGES_PER_CALL[self.device.type])
         with self._autocast():
-            return _stored(self.model.encode_image(torch.stack(list(prepared)).to(self.device)))
+            return _stored(torch.cat(list(map(self.model.encode_image, pieces))))
 
     def tokenize(self, captions: Sequence[str]) -> tuple[Ragged, int]:
         ids = self.tokenizer([caption[:_MOST_CHARACTERS] for caption in captions]).numpy()

@@ -45,7 +45,9 @@ class Inpainter(nn.Module):
     def redraw(self, images: Tensor, known: Tensor) -> Tensor:
         """T(x): the whole image, from its known pixels."""
         seen = torch.where(known.bool(), images, 0)
-        hidden = self.first(_patches(torch.cat([seen, seen.flip(3), 1 - known.flip(3).to(seen)], dim=1), known, self.patch))
+        hidden = self.first(
+            _patches(torch.cat([seen, seen.flip(3), 1 - known.flip(3).to(seen)], dim=1), known, self.patch)
+        )
         skips = []
         for down in self.down:
             skips.append(hidden)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.loading import flatten, override, parse_recipe, read_toml
+from monge_dist.config.loading import flatten, override, parse_recipe
 from monge_dist.config.recipe import Recipe
 from monge_dist.config.specs import EngineSpec
 from monge_dist.run.folder import RunFolder
@@ -18,12 +18,11 @@ _PATIENCE_SECONDS = 86_400  # the other ranks wait while the first fits the base
 
 def recipe_for_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Recipe:
     """The run's recipe, with other settings for looking at its map."""
-    folder.read_recipe()
     if refused := [key for key, _ in flatten(overrides) if not key.startswith(_OVERRIDABLE)]:
         raise MongeError(
             f"{refused[0]} cannot change after training; only evaluate.*, decoder.* and the data's place can"
         )
-    tables = read_toml(folder.recipe_file)
+    tables = folder.read_tables()
     tables.get("data", {}).pop("cache", None)  # it belongs to the nodes that trained
     return parse_recipe(override(tables, overrides))
 

@@ -46,8 +46,10 @@ def plan_fit(
     )
     is_decided = "objective" in stated or asked.map.kind in MONOTONE_KINDS
     objective = asked.objective if is_decided else default_objective(inputs.cost.name, width)
-    recipe = parse_recipe(override(fit_defaults(objective, width, rows, asked.train.max_seconds), stated))
-    return RunPlan(recipe, RunFolder(out), inputs, started)
+    defaults, folder = fit_defaults(objective, width, rows, asked.train.max_seconds), RunFolder(out)
+    if folder.checkpoints(None).newest_first():  # a run keeps its batch, which decides its order, if the rule changes
+        defaults["train"]["batch"] = folder.read_recipe().train.batch
+    return RunPlan(parse_recipe(override(defaults, stated)), folder, inputs, started)
 
 
 def _spelled(value: Any) -> str | None:

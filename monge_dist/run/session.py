@@ -34,7 +34,8 @@ def open_trainer(plan: RunPlan, world: World) -> Iterator[tuple[Trainer, Job]]:
         monitor = RunMonitor(folder.tensorboard, folder.progress_file) if world.is_main and plan.is_kept else Monitor()
         engine = Engine(job.task.networks, recipe, world)
         label = {"description": job.description.model_dump(mode="json")}
-        yield Trainer(job.task, engine, recipe, folder.checkpoints(recipe), monitor, label), job
+        checkpoints = folder.checkpoints(recipe.checkpoint.url, recipe.checkpoint.keep)
+        yield Trainer(job.task, engine, recipe, checkpoints, monitor, label), job
 
 
 @torch.enable_grad()

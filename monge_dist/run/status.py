@@ -22,8 +22,8 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     jobs = {name: {"id": job, "state": queue.job_state(job)} for name, job in submitted_jobs(folder).items()}
     if jobs and not folder.recipe_file.exists():
         return {"state": "not started", "step": 0, "jobs": jobs}
-    recipe, progress = folder.read_recipe(), folder.read_progress()
-    step, newest = next(iter(folder.checkpoints(recipe).newest_first()), (0, None))
+    recipe, progress = folder.read_tables(), folder.read_progress()
+    step, newest = next(iter(folder.checkpoints(recipe["checkpoint"].get("url")).newest_first()), (0, None))
     state = progress.get("state", "finished" if folder.map_file.exists() else "running")
     if folder.is_live():
         state = "running"
@@ -32,7 +32,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     return {
         "state": state,
         "step": progress.get("step", step),
-        "steps": recipe.train.steps,
+        "steps": recipe["train"]["steps"],
         "samples_per_second": progress.get("samples_per_second"),
         "seconds_left": progress.get("seconds_left"),
         "seconds_since_update": round(time.time() - progress["time"]) if progress else None,

@@ -11,6 +11,7 @@ from monge_dist.config.loading import flatten, to_toml
 from monge_dist.config.recipe import Recipe, TextToImageRecipe
 from monge_dist.config.site import Site
 from monge_dist.data.storage import PARTIAL_SUFFIX, Location
+from monge_dist.run.claiming import check_accepts
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.preflight import is_still_to_repack, open_inputs
 from monge_dist.run.status import jobs_file, submitted_jobs
@@ -30,7 +31,7 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
     if isinstance(recipe, TextToImageRecipe) and is_still_to_repack(recipe.data, folder):
         folder.check_is_ours()  # the job repacks them: a login node is no place for that
     else:
-        folder.check_accepts(recipe, open_inputs(recipe, folder).fingerprint)
+        check_accepts(folder, recipe, open_inputs(recipe, folder).fingerprint)
 
     run, copy, urls = str(folder.path), folder.slurm / "recipe.toml", _texts(recipe)
     training = BatchJob(
@@ -52,7 +53,7 @@ def check_writable(url: str) -> None:
 
 def check_job(recipe: Recipe, nodes: int, folder: RunFolder) -> BatchJob:
     inputs = open_inputs(recipe, folder)
-    folder.check_accepts(recipe, inputs.fingerprint)
+    check_accepts(folder, recipe, inputs.fingerprint)
     shards = [inputs.url] if hasattr(inputs, "url") else []
     return BatchJob("check", ["check", *shards], folder.slurm, nodes, time=_CHECK_TIME)
 

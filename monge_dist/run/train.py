@@ -9,6 +9,7 @@ from functools import partial
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import is_main_process, launched_ranks
 from monge_dist.config.signals import STOP_FILE_VARIABLE, on_stop_signal
+from monge_dist.run.claiming import claim
 from monge_dist.run.launcher import check_nproc, gpu_count, launch
 from monge_dist.run.plan import RunPlan
 
@@ -21,7 +22,7 @@ def train(plan: RunPlan, nproc: int | None = None) -> bool:
     ranks = launched or nproc or (max(1, gpus) if recipe.engine.kind in ("ddp", "deepspeed") else 1)
     if fault := recipe.check_ranks(ranks, on_gpus=gpus > 0):
         raise MongeError(fault)
-    with plan.folder.claim(recipe, plan.inputs.fingerprint) if not launched or is_main_process() else nullcontext():
+    with claim(plan.folder, recipe, plan.inputs.fingerprint) if not launched or is_main_process() else nullcontext():
         if launched or ranks == 1:
             return train_here(plan)
         return launch(partial(train_here, replace(plan, joins_launcher=True)), ranks, saves_on_signal=True)

@@ -10,7 +10,8 @@ from torch.nn import functional
 from monge_dist.config.recipe import PopulationRecipe
 from monge_dist.config.specs import CostSpec
 from monge_dist.core.costs import geodesic, resolve_cost
-from monge_dist.core.protocols import Task, Verdict
+from monge_dist.core.globe import Land
+from monge_dist.core.protocols import Cost, Task, Verdict
 from monge_dist.core.ragged import Rows
 from monge_dist.data.batches import to_tensor
 from monge_dist.data.noise import PositionNoise
@@ -27,6 +28,18 @@ from monge_dist.tasks.population.inputs import Globe
 _HELD_OUT_SHARE = 0.1
 _JUDGED_ROWS = 2000
 _CLOSE_ENOUGH = 0.005  # radians; nearer than this to its reply, the map's loss is quadratic
+
+
+def _miss(land: Land) -> Cost:
+    """The distance to the reply, and to the land. Without the second, a map between two coasts ends in the sea."""
+    distance, inland = partial(geodesic, damping=float(np.cos(_CLOSE_ENOUGH))), land.inland().inland()
+    shore = inland if inland.mask.mean() > 0.9 * land.mask.mean() else land  # a coarse grid has no cells to spare
+
+    def miss(mapped: Tensor, replies: Tensor) -> Tensor:
+        landed = torch.from_numpy(shore.nearest(mapped.detach().nan_to_num().cpu().numpy())).to(mapped)
+        return distance(mapped, replies) + distance(mapped, landed)
+
+    return miss
 
 
 def build_job(recipe: PopulationRecipe, globe: Globe, share: BatchShare, device: torch.device) -> Job:
@@ -62,8 +75,7 @@ def build_job(recipe: PopulationRecipe, globe: Globe, share: BatchShare, device:
         phases = saddle_phases(transport, potential, cost.function, streams, recipe)
     else:
         replies = BestReplies(lambda x, y: (damping * x @ y.T).clamp_(-1, 1).acos_(), to_tensor(land, device))
-        miss = partial(geodesic, damping=float(np.cos(_CLOSE_ENOUGH)))
-        phases = best_reply_phases(transport, potential, replies, miss, streams, recipe)
+        phases = best_reply_phases(transport, potential, replies, _miss(globe.land), streams, recipe)
 
     x, y = to_tensor(people[held_out[:_JUDGED_ROWS]], device), to_tensor(land[:_JUDGED_ROWS], device)
 
