@@ -43,7 +43,10 @@ def measure(data: Path, folder: Path, clip: str) -> dict[str, float]:
     bare: list[torch.Tensor] = []
     with encoder._autocast():
         encoder.model.encode_image(pixels[:64])
-        bare_images = seconds(lambda: bare.extend(map(encoder.model.encode_image, pixels.split(64))))
+        bare_images = min(  # at the batch size that suits it best
+            seconds(lambda: bare.extend(map(encoder.model.encode_image, pixels.split(64)))),
+            seconds(lambda: list(map(encoder.model.encode_image, pixels.split(16)))),
+        )
     our_images = seconds(lambda: (build.scan(), build.encode(), build.finish()))
     stored = torch.tensor(concatenate(list(ShardSet(str(folder / "shards")).part("image").blocks()))["image"])
 

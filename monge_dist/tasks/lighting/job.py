@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import nn
 
 from monge_dist.config.recipe import LightingRecipe
 from monge_dist.core.costs import resolve_cost
+from monge_dist.core.protocols import Verdict
 from monge_dist.data.photo_sets import find_photos, read_photo
 from monge_dist.data.photos import on_white
 from monge_dist.data.samples import Samples
 from monge_dist.data.storage import Location
 from monge_dist.data.stream import BatchShare
+from monge_dist.evaluation.metrics import sliced_wasserstein
 from monge_dist.tasks import arrays
 from monge_dist.tasks.array_inputs import ArrayInputs
 from monge_dist.tasks.job import Job
@@ -21,6 +24,7 @@ from monge_dist.tasks.job import Job
 _TRAINING_PIXELS = 1_000_000  # a side
 _HELD_OUT_SHARE = 0.1
 _MOST_PHOTOS = 500
+_JUDGED_PIXELS = 30_000
 
 
 class PhotoColours:
@@ -56,4 +60,12 @@ def open_inputs(recipe: LightingRecipe, _: object) -> LightingInputs:
 
 def build_job(recipe: LightingRecipe, inputs: LightingInputs, share: BatchShare, device: torch.device) -> Job:
     job = arrays.build_job(recipe, inputs, share, device)
-    return replace(job, description=job.description.model_copy(update={"task": "lighting"}), draw=None)
+    x, y = (torch.from_numpy(side.values[:_JUDGED_PIXELS]).to(device) for side in (inputs.source, inputs.target))
+
+    def judge(networks: nn.ModuleDict) -> Verdict:
+        """By the distance of the colours. A blown-out sky is an atom, and on atoms the duality gaps mislead."""
+        distance = sliced_wasserstein(networks["map"](x).clamp(0, 1), y, directions=32)
+        return Verdict.of_terms([torch.full((2,), distance)])
+
+    description = job.description.model_copy(update={"task": "lighting"})
+    return Job(replace(job.task, judge=judge), description, job.diagnose)
