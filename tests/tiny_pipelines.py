@@ -4,7 +4,6 @@ import diffusers
 import torch
 import transformers
 from diffusers.pipelines.kandinsky.text_encoder import MCLIPConfig, MultilingualCLIP
-from diffusers.pipelines.stable_diffusion import StableUnCLIPImageNormalizer
 
 WIDTH = 24
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -32,7 +31,7 @@ def movq():
 
 
 def stable_unclip():
-    normalizer = StableUnCLIPImageNormalizer(WIDTH)
+    normalizer = diffusers.StableUnCLIPImageNormalizer(WIDTH)
     normalizer.std.data.fill_(2)
     vision = transformers.CLIPVisionConfig(**SMALL, projection_dim=WIDTH, image_size=16, patch_size=8)
     return diffusers.StableUnCLIPImg2ImgPipeline(

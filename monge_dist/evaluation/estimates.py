@@ -1,5 +1,6 @@
 """Measured values, with their uncertainty."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,7 +22,12 @@ class Estimate(NamedTuple):
         return Estimate(float(hits.double().mean()), 1.96 * (share * (1 - share) / (len(hits) + 4)) ** 0.5)
 
     def __str__(self) -> str:
-        return f"{self.value:.4g}" if self.margin is None else f"{self.value:.3g} ± {self.margin:.2g}"
+        if self.margin is None or not math.isfinite(self.margin):
+            return f"{self.value:.4g}"
+        if self.margin < 1e-7:  # rounding alone
+            return f"{round(self.value, 6) + 0:g}"
+        decimals = max(0, -math.floor(math.log10(self.margin)) + 1)
+        return f"{self.value:.{decimals}f} ± {self.margin:.{decimals}f}"
 
 
 Scores = dict[str, Estimate]

@@ -22,9 +22,7 @@ class PipelineDecoder:
             library.utils.logging.disable_progress_bar()
         self.dtype = torch.float16 if spec.half and device.type == "cuda" else torch.float32
         try:
-            self.pipeline = getattr(diffusers, family).from_pretrained(
-                path, torch_dtype=self.dtype, use_safetensors=True
-            )
+            self.pipeline = getattr(diffusers, family).from_pretrained(path, dtype=self.dtype, use_safetensors=True)
         except (OSError, ValueError) as error:
             raise MongeError(f"cannot load the decoder {path}: {str(error).splitlines()[0]}") from error
         self.pipeline.to(device).set_progress_bar_config(disable=True)

@@ -61,7 +61,9 @@ def _error_maps(networks: dict[str, nn.Module]) -> Image.Image:
     figure = new_figure(2.2 * len(networks) + 1, 2.6)
     panels = figure.subplots(1, len(networks), sharey=True, squeeze=False)[0]
     for panel, (name, network) in zip(panels, networks.items(), strict=True):
-        image = panel.imshow(grid_errors(network).T, origin="lower", extent=(0, 1, 0, 1), norm=LogNorm(1e-9, 1e-2))
+        image = panel.imshow(
+            grid_errors(network).T.numpy(), origin="lower", extent=(0, 1, 0, 1), norm=LogNorm(1e-9, 1e-2)
+        )
         panel.set(title=f"{name}: {decibels(network):.1f} dB", xlabel="$x_1$")
     panels[0].set_ylabel("$x_2$")
     figure.colorbar(image, ax=panels)

@@ -103,7 +103,7 @@ def _compare(mapped: dict[str, Tensor], pairs: Rows, shards: ShardSet, sweep: bo
         "gaussian_shrink": _SETTINGS["gaussian"],
         "kernel_ridge": _SETTINGS["kernel"],
     }
-    found.notes.append("`identity` is the raw text embedding, and `true` the image's own. ± gives a 95 % interval.")
+    found.notes.append("“identity” is the raw text embedding, and “true” the image's own. ± gives a 95 % interval.")
 
     clouds = {name: output.cpu().numpy() for name, output in outputs.items()}
     cosines = {

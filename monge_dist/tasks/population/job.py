@@ -27,6 +27,7 @@ from monge_dist.tasks.population.inputs import Globe
 
 _HELD_OUT_SHARE = 0.1
 _JUDGED_ROWS = 2000
+_LAND_PULL = 0.5  # at 1 it would cancel the reply's pull, and no point could cross a sea
 _CLOSE_ENOUGH = 0.005  # radians; nearer than this to its reply, the map's loss is quadratic
 
 
@@ -37,7 +38,7 @@ def _miss(land: Land) -> Cost:
 
     def miss(mapped: Tensor, replies: Tensor) -> Tensor:
         landed = torch.from_numpy(shore.nearest(mapped.detach().nan_to_num().cpu().numpy())).to(mapped)
-        return distance(mapped, replies) + distance(mapped, landed)
+        return distance(mapped, replies) + _LAND_PULL * distance(mapped, landed)
 
     return miss
 

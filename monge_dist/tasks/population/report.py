@@ -42,7 +42,7 @@ def report(recipe: PopulationRecipe, globe: Globe, transport: nn.Module, _: MapD
         | _shares(globe.land.even_points(_SCORED_POINTS)),
     }
     notes = [
-        f"Both distances are of the same {count} people, after the move to land. `exact` is discrete transport to as "
+        f"Both distances are of the same {count} people, after the move to land. “exact” is discrete transport to as "
         "many evenly spread points, and its shares are the land's. Continents are cut along straight lines."
     ]
     figure = Figure(
