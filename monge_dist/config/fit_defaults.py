@@ -16,9 +16,12 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
     # 1 for a run of half a minute. Longer runs pay for wider networks and larger batches.
     effort = min(max_seconds / 30, rows / 2000) if max_seconds else steps / 2000
     growth = max(effort, 0.3) ** 0.2
-    hidden = 16 * round(_between(32, 26 * min(width, 64) ** (1 / 3) * growth, 256) / 16)
+    units = 26 * min(width, 64) ** (1 / 3) * growth
+    if max_seconds and objective == "two_way":  # many rows hold detail that only a wider network can draw
+        units = max(units, min(units * min((rows / 20_000) ** 0.25, width**0.4), 104 * effort**0.3))
+    hidden = 16 * round(_between(32, units, 256) / 16)
     batch = 128 * round(_between(256, min((1024 if width < 8 else 512) * growth, rows / 5), 4096) / 128)
-    lr = _between(0, 0.05 / (min(width, 256) + 2) ** 0.4, 0.02)
+    lr = _between(0, 0.05 / (min(width, 256) + 2) ** 0.4, min(0.02, 1.6 / hidden))
     network = {
         "kind": "skip",
         "width": hidden,

@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from monge_dist.config.fit_defaults import default_objective, fit_defaults
-from monge_dist.config.loading import flatten, override, parse, parse_recipe
+from monge_dist.config.loading import flatten, override, parse, parse_recipe, public_values
 from monge_dist.config.paths import IN_MEMORY
 from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.config.specs import MONOTONE_KINDS
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.plan import RunPlan
 from monge_dist.run.preflight import array_inputs
+
+_KEPT_ON_RESUME = ("train.batch", "map.width", "map.lr", "potential.width", "potential.lr")
 
 
 def plan_fit(
@@ -47,8 +49,9 @@ def plan_fit(
     is_decided = "objective" in stated or asked.map.kind in MONOTONE_KINDS
     objective = asked.objective if is_decided else default_objective(inputs.cost.name, width)
     defaults, folder = fit_defaults(objective, width, rows, asked.train.max_seconds), RunFolder(out)
-    if folder.checkpoints(None).newest_first():  # a run keeps its batch, which decides its order, if the rule changes
-        defaults["train"]["batch"] = folder.read_recipe().train.batch
+    if folder.checkpoints(None).newest_first():  # a run keeps the sizes that it began with, if the rules change
+        saved = public_values(folder.read_recipe())
+        stated = {key: saved[key] for key in _KEPT_ON_RESUME} | stated
     return RunPlan(parse_recipe(override(defaults, stated)), folder, inputs, started)
 
 
