@@ -1,5 +1,7 @@
 """Ranks that other launchers start must form one job, with the engine that the recipe names."""
 
+import atexit
+import os
 import signal
 import socket
 import subprocess
@@ -8,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from monge_dist.run.launcher import launch
 from tests.support import ON_CPU, PROGRAM, last_checkpoint, relative_error, run_process, tiny
 
 
@@ -45,3 +48,10 @@ def test_own_ranks_listen_on_loopback_and_end_together(shards, tmp_path, victim)
         job.kill()
     assert "Traceback" not in errors
     assert victim == "launcher" or "rank 1 was killed by SIGKILL" in errors
+
+
+def test_a_finished_rank_skips_the_shutdown_in_which_gloo_can_abort():
+    def work():
+        return bool(atexit.register(os.abort))
+
+    assert launch(work, 2)

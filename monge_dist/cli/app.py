@@ -10,6 +10,7 @@ from typer import Argument, Option, Typer
 from monge_dist.cli import cluster, shards
 from monge_dist.cli.options import NewRun, Nproc, Overrides, RecipeName, Run, Workers
 from monge_dist.config.errors import errors_as_messages, redact
+from monge_dist.config.ranks import launched_ranks, leave
 from monge_dist.config.signals import STOPPED_EXIT_CODE, warnings_held_back
 
 if TYPE_CHECKING:
@@ -173,4 +174,9 @@ for command in (cluster.submit, cluster.status, cluster.check):
 
 def main() -> None:
     with errors_as_messages():
-        app(prog_name="monge-dist")
+        try:
+            app(prog_name="monge-dist")
+        except SystemExit as ended:
+            if launched_ranks() and isinstance(ended.code, int):
+                leave(ended.code)
+            raise

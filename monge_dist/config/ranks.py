@@ -29,8 +29,14 @@ def abort(fault: str) -> NoReturn:
             report.write(fault)
     else:
         print(f"error: {redact(fault)}", file=sys.stderr)
+    leave(1)
+
+
+def leave(code: int) -> NoReturn:
+    """End a rank without Python's shutdown, in which a gloo thread that frees a tensor aborts the process."""
     sys.stdout.flush()
-    os._exit(1)
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def loopback_environment(rank: int, ranks: int, folder: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.ranks import abort
+from monge_dist.config.ranks import abort, leave
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 
 
@@ -23,7 +23,7 @@ def main() -> None:
         finished = pickle.loads(work)()
     except (MongeError, OSError) as error:
         abort(str(error))
-    sys.exit(0 if finished else STOPPED_EXIT_CODE)
+    leave(0 if finished else STOPPED_EXIT_CODE)
 
 
 if __name__ == "__main__":
