@@ -67,12 +67,12 @@ def openai_clip():
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs the program in this process. Returns its output, or with `fails` its error message."""
-    from monge_dist.cli.app import main
+    from monge_dist.cli.app import run_command
 
     def run(*words, fails=False):
         monkeypatch.setattr("sys.argv", ["monge-dist", *map(str, words)])
         with pytest.raises(SystemExit) as ended:
-            main()
+            run_command()
         output = capsys.readouterr()
         assert bool(ended.value.code) == fails, (ended.value.code, output)
         return f"{ended.value.code}{output.err}" if fails else output.out

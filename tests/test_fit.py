@@ -9,12 +9,15 @@ from torch.nn import functional
 import monge_dist
 from benchmarks.planted import l2_uvp
 from monge_dist import MongeError
+from monge_dist.config.fit_defaults import fit_defaults
+from monge_dist.config.loading import override
 from monge_dist.core.costs import shadow
 from monge_dist.data.examples import example_rows
 from monge_dist.data.samples import Samples
 from tests.support import ON_CPU, PROGRAM, run_process
 
 SHORT = {"train.steps": 30}
+OTHER_SIZES = {"map.width": 96, "map.lr": 1e-3, "train.batch": 64}
 
 
 def normal(rows, width, seed=0):
@@ -243,3 +246,11 @@ def test_a_ranks_fault_reaches_the_caller_with_a_cost_from_the_working_folder(tm
     result = subprocess.run([PROGRAM[0], *words], cwd=tmp_path, capture_output=True, text=True, env=ON_CPU)
     assert result.returncode == 1
     assert result.stderr.startswith("error: the map does not carry the source onto the target")
+
+
+def test_a_run_keeps_its_sizes_when_the_rules_change(tmp_path, monkeypatch, capsys):
+    sides = normal(500, 2), normal(500, 2, 1)
+    monge_dist.fit(*sides, out=tmp_path, settings=SHORT)
+    monkeypatch.setattr("monge_dist.run.fit.fit_defaults", lambda *rules: override(fit_defaults(*rules), OTHER_SIZES))
+    monge_dist.fit(*sides, out=tmp_path, settings={"train.steps": 40})
+    assert "resumed from step 30" in capsys.readouterr().out

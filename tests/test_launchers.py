@@ -55,3 +55,11 @@ def test_a_finished_rank_skips_the_shutdown_in_which_gloo_can_abort():
         return bool(atexit.register(os.abort))
 
     assert launch(work, 2)
+
+
+@pytest.mark.parametrize(("words", "code"), [(["--help"], 0), (["status", "nowhere"], 1), (["nothing"], 2)])
+def test_the_program_skips_that_shutdown_and_keeps_its_exit_code(words, code):
+    script = "import atexit, os; atexit.register(os.abort); from monge_dist.cli.app import main; main()"
+    ended = subprocess.run([sys.executable, "-c", script, *words], capture_output=True)
+    assert ended.returncode == code
+    assert ended.stdout or ended.stderr

@@ -1,5 +1,6 @@
 """The `monge-dist` program."""
 
+import atexit
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from typer import Argument, Option, Typer
 from monge_dist.cli import cluster, shards
 from monge_dist.cli.options import NewRun, Nproc, Overrides, RecipeName, Run, Workers
 from monge_dist.config.errors import errors_as_messages, redact
-from monge_dist.config.ranks import launched_ranks, leave
+from monge_dist.config.ranks import leave
 from monge_dist.config.signals import STOPPED_EXIT_CODE, warnings_held_back
 
 if TYPE_CHECKING:
@@ -172,11 +173,16 @@ for command in (cluster.submit, cluster.status, cluster.check):
     app.command()(command)
 
 
-def main() -> None:
+def run_command() -> None:
     with errors_as_messages():
-        try:
-            app(prog_name="monge-dist")
-        except SystemExit as ended:
-            if launched_ranks() and isinstance(ended.code, int):
-                leave(ended.code)
-            raise
+        app(prog_name="monge-dist")
+
+
+def main() -> None:
+    code = 1
+    atexit.register(lambda: leave(code))  # registered first, so the libraries' own handlers still run
+    try:
+        run_command()
+    except SystemExit as ended:
+        code = ended.code if isinstance(ended.code, int) else int(ended.code is not None)
+        raise

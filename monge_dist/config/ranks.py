@@ -33,7 +33,7 @@ def abort(fault: str) -> NoReturn:
 
 
 def leave(code: int) -> NoReturn:
-    """End a rank without Python's shutdown, in which a gloo thread that frees a tensor aborts the process."""
+    """Skip Python's shutdown, in which a thread of gloo or Arrow that frees a Python object aborts the process."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
