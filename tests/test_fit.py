@@ -254,3 +254,11 @@ def test_a_run_keeps_its_sizes_when_the_rules_change(tmp_path, monkeypatch, caps
     monkeypatch.setattr("monge_dist.run.fit.fit_defaults", lambda *rules: override(fit_defaults(*rules), OTHER_SIZES))
     monge_dist.fit(*sides, out=tmp_path, settings={"train.steps": 40})
     assert "resumed from step 30" in capsys.readouterr().out
+
+
+def test_a_cost_that_flattens_starts_from_minima(tmp_path, capsys):
+    """In one dimension every convex cost has the monotone map. This one bends least where the points move most."""
+    x, y = normal(2000, 1), 1 + 3 * normal(2000, 1, 1)
+    transport = monge_dist.fit(x, y, "pnorm", out=tmp_path, settings={"cost.p": 1.5})
+    assert "went back" not in capsys.readouterr().out
+    assert error(transport, x, 1 + 3 * x) < 2

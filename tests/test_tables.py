@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from monge_dist import MongeError
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import Table, open_table, table_writer
+from monge_dist.data.tables.table import is_finite, is_nonzero
 
 VALUES = np.array([[1.5, -2], [0.25, 1000], [3, 4.125]])
 
@@ -127,3 +128,10 @@ def test_wanted_columns_are_picked_past_a_text_column(tmp_path):
     parquet.write_table(pa.table({"id": ["u1"], "B": [2], "a": [1]}), tmp_path / "t.parquet")
     for name in ("t.csv", "t.parquet"):
         assert open_table(tmp_path / name, ["a", "b"]).whole().tolist() == [[1, 2]]
+
+
+def test_every_half_precision_value_is_classed_as_numpy_does():
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    for rows in (values[:, None], np.stack([np.zeros_like(values), values], axis=1)):
+        assert (is_finite(rows) == np.isfinite(values)).all()
+        assert (is_nonzero(rows) == (values != 0)).all()

@@ -53,7 +53,20 @@ def cheapest_linear_start(cost: Cost, z: Tensor, source: Gaussian, target: Gauss
     values, basis = torch.linalg.eigh(w.T @ w)
     moment = basis.T @ (w.T @ centred) @ basis
     fitted = basis @ ((moment + moment.T) / (values + values[:, None] + 1e-6 * values[-1])) @ basis.T
-    return LinearStart(whiten @ rotation @ b.T, -slopes.mean(dim=0), -fitted, cost_steepness(cost, z, w))
+    curvature = _with_minima(-fitted, cost, z, w)
+    return LinearStart(whiten @ rotation @ b.T, -slopes.mean(dim=0), curvature, cost_steepness(cost, z, w))
+
+
+def _with_minima(curvature: Tensor, cost: Cost, z: Tensor, w: Tensor) -> Tensor:
+    """Where the cost is flatter than on average, the fit puts w on a maximum of c − f, and the map would run away."""
+    values, basis = torch.linalg.eigh(curvature)
+    nudges = 0.05 * torch.randn(w.shape, dtype=w.dtype, generator=torch.Generator().manual_seed(0))
+    of_cost = ((_value_and_slopes(cost, z, w + nudges)[1] - _value_and_slopes(cost, z, w)[1]) * nudges).sum(dim=1)
+    for share in (1, 0.7, 0.5, 0.35, 0.25):
+        softer = basis * values.maximum(share * values) @ basis.T
+        if (of_cost + (nudges @ softer * nudges).sum(dim=1)).quantile(0.01) > 0:
+            return softer
+    return curvature
 
 
 def cost_steepness(cost: Cost, z: Tensor, w: Tensor) -> float:

@@ -10,6 +10,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Protocol
@@ -105,14 +106,17 @@ class Build:
             changed["caption or image is alone, and serves its own side"] += int(
                 (hashes.any(axis=0) & ~hashes.all(axis=0)).sum()
             )
-        with ShardWriter(self.folder, f"{self.tag}-{number:06d}", manifest) as writer:
+        with ShardWriter(self.folder, f"{self.tag}-{number:06d}", manifest) as writer, ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(lambda: None)  # one chunk is written while the next is made
             for rows in self._chunks(number, Counter()):
                 chosen, start = parts[start : start + row_count(rows)], start + row_count(rows)
                 for part, name in enumerate(manifest.parts):
                     if len(own := np.flatnonzero(chosen == part)):
                         for converted in self.converter.convert(part, take(rows, own), skipped, changed):
-                            writer.add(name, converted)
+                            writing.result()
+                            writing = pool.submit(writer.add, name, converted)
                             bar.update(row_count(converted))
+            writing.result()
             if start != len(parts):
                 raise MongeError(f"the input changed during the build: {self.units[number].identity}")
         manifest.skipped, manifest.changed = dict(+skipped), dict(+changed)

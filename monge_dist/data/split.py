@@ -90,7 +90,9 @@ def _pairs(hashes: Hashes) -> Iterator[np.ndarray]:
 
 
 def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    return np.searchsorted(ascending, values, "right") > np.searchsorted(ascending, values)
+    if not len(ascending):
+        return np.zeros(len(values), bool)
+    return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
 
 
 def _draw_test(hashes: Hashes, most: int, seed: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One network with its optimiser under DeepSpeed, at ZeRO stage 0, 1 or 2."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from monge_dist.engines.world import World
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # DeepSpeed's call, not the user's
 # An empty table keeps DeepSpeed from probing every extension, and from compiling one for minutes on a CPU.
 deepspeed.ops.__compatible_ops__ = {}
 

@@ -74,7 +74,7 @@ def with_directions(rows: Rows, skipped: Tally) -> np.ndarray:
     usable = np.ones(len(next(iter(rows.values()))), bool)
     for field in {"text", "image"} & rows.keys():
         values = np.asarray(rows[field])
-        usable &= is_finite(values).all(axis=1) & is_nonzero(values)
+        usable &= is_finite(values) & is_nonzero(values)
     skipped["embedding is zero, NaN or infinite"] += int((~usable).sum())
     return usable
 

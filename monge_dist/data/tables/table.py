@@ -11,17 +11,24 @@ _CHUNK_VALUES = 2**21
 
 
 def chunk_rows(width: int) -> int:
-    return max(1, min(2**16, _CHUNK_VALUES // max(width, 1)))
+    """A power of two, so that chunks can be cut into blocks without a copy."""
+    return 2 ** min(16, max(0, (_CHUNK_VALUES // max(width, 1)).bit_length() - 1))
 
 
 def is_finite(values: np.ndarray) -> np.ndarray:
-    """fp16 is read by its bits here and below, since NumPy's arithmetic on it is slow."""
-    return values.view(np.uint16) & 0x7C00 != 0x7C00 if values.dtype == np.float16 else np.isfinite(values)
+    """For each row. fp16 is read by its bits here and below, since NumPy's arithmetic on it is slow."""
+    if values.dtype == np.float16:
+        return (values.view(np.int16).max(axis=1) < 0x7C00) & (values.view(np.uint16).max(axis=1) < 0xFC00)
+    finite = np.isfinite(values)
+    return np.ones(len(values), bool) if finite.all() else np.asarray(finite.all(axis=1))
 
 
 def is_nonzero(values: np.ndarray) -> np.ndarray:
-    """For each row."""
-    return np.asarray((values.view(np.uint16) & 0x7FFF if values.dtype == np.float16 else values).any(axis=1))
+    """For each row. The first column settles nearly all."""
+    found = values[:, :1].any(axis=1)
+    rest = values[~found]
+    found[~found] = (rest.view(np.uint16) & 0x7FFF if rest.dtype == np.float16 else rest).any(axis=1)
+    return np.asarray(found)
 
 
 def find_columns(own: list[str], wanted: list[str] | None, origin: str) -> list[int]:
@@ -66,8 +73,8 @@ class Table:
         for chunk in self.read() if self.width else ():
             if chunk.dtype.kind != "f":
                 chunk = chunk.astype(np.float64)
-            if not (finite := is_finite(chunk)).all():
-                row, column = np.argwhere(~finite)[0]
+            if not is_finite(chunk).all():
+                row, column = np.argwhere(~np.isfinite(chunk))[0]
                 name = repr(self.names[column]) if self.names else column + 1
                 fault = "is empty or NaN" if np.isnan(chunk[row, column]) else "is infinite"
                 raise MongeError(f"{self.origin}: data row {seen + row + 1}, column {name} {fault}")
