@@ -25,10 +25,10 @@ def is_finite(values: np.ndarray) -> np.ndarray:
 
 def is_nonzero(values: np.ndarray) -> np.ndarray:
     """For each row. The first column settles nearly all."""
-    found = values[:, :1].any(axis=1)
+    found = np.asarray(values[:, :1].any(axis=1))
     rest = values[~found]
     found[~found] = (rest.view(np.uint16) & 0x7FFF if rest.dtype == np.float16 else rest).any(axis=1)
-    return np.asarray(found)
+    return found
 
 
 def find_columns(own: list[str], wanted: list[str] | None, origin: str) -> list[int]:
