@@ -99,6 +99,10 @@ class EngineSpec(Spec):
     """DeepSpeed's ZeRO stage: 1 splits the optimiser's state among the ranks, 2 also the gradients."""
     precision: Precision = "fp32"
     """Of the matrix products: `fp32`, `bf16`, `fp16` on a GPU, or `auto`: bf16 where the hardware has it."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is the GPUs if the job was given any or has any, and it stops if it cannot use them."""
+    compile: bool | Literal["auto"] = "auto"
+    """Text to image: compile each update, and on a GPU replay it as a CUDA graph. `auto` does so on a GPU."""
     timeout: float = Field(600, gt=0)
     """Seconds without progress after which a job of several ranks ends, and names the rank that is to blame."""
     deterministic: bool = False

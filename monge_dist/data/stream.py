@@ -51,12 +51,21 @@ class BatchShare:
 
 
 class BlockStream:
-    """`prepare` turns rows into a batch. The rows carry their `position` in the stream, to key noise by."""
+    """`prepare` turns rows into arrays on the host, and `finish` those into a batch once they are on the device.
+
+    The rows carry their `position` in the stream, to key noise by.
+    """
 
     def __init__(
-        self, blocks: Blocks, share: BatchShare, seed: Sequence[int], mix_blocks: int, prepare: Callable[[Rows], Any]
+        self,
+        blocks: Blocks,
+        share: BatchShare,
+        seed: Sequence[int],
+        mix_blocks: int,
+        prepare: Callable[[Rows], Any],
+        finish: Callable[[Any], Any] = lambda tensors: tensors,
     ) -> None:
-        self.share, self.batch, self.prepare = share, share.batch, prepare
+        self.share, self.batch, self.prepare, self.finish = share, share.batch, prepare, finish
         self.order = SampleOrder(blocks.block_sizes, share.batch, mix_blocks, seed)
         # A set that fits in one window is read once.
         self.read_block = cache(blocks.read_block) if self.order.windows_per_epoch == 1 else blocks.read_block
