@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import monge_dist
-from monge_dist.config.loading import LR_EXPONENT, load_recipe
+from monge_dist.config.loading import load_recipe
+from monge_dist.config.scaling import LR_EXPONENT
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 from monge_dist.data.stream import BatchShare, BlockStream
 from monge_dist.engines.world import World

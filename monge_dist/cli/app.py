@@ -59,7 +59,7 @@ def train(
 ) -> None:
     """Train a map from a recipe."""
     started = time.time()
-    from monge_dist.config.loading import load_recipe
+    from monge_dist.config.loading import load_recipe, stated_values
 
     resolved = load_recipe(recipe, overrides or [])
 
@@ -68,7 +68,10 @@ def train(
     from monge_dist.run.preflight import open_inputs
 
     folder = RunFolder(out)
-    _run(RunPlan(resolved, folder, open_inputs(resolved, folder), started), nproc)
+    _run(
+        RunPlan(resolved, folder, open_inputs(resolved, folder), started, stated=tuple(stated_values(overrides or []))),
+        nproc,
+    )
 
 
 @app.command()

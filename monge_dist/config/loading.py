@@ -11,10 +11,9 @@ from pydantic import BaseModel, ValidationError
 from monge_dist.config.errors import MongeError, redact, suggestion
 from monge_dist.config.paths import read_toml, shipped_folder
 from monge_dist.config.recipe import RECIPE_TYPES, Recipe
+from monge_dist.config.scaling import LR_EXPONENT, raised_rates
 
 Model = TypeVar("Model", bound=BaseModel)
-
-LR_EXPONENT = 0.5  # of the batch size, as `python -m benchmarks.pooled batch` measures it
 
 
 def find_file(name: str, folder: str) -> Path:
@@ -29,15 +28,19 @@ def find_file(name: str, folder: str) -> Path:
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    stated = dict(flatten(parse_overrides(overrides)))
-    tables = override(read_toml(find_file(name, "launch")), stated)
-    recipe = parse_recipe(tables)
+    stated = stated_values(overrides)
+    recipe = parse_recipe(override(read_toml(find_file(name, "launch")), stated))
     growth = recipe.train.batch / (recipe.train.base_batch or recipe.train.batch)
-    if growth <= 1:
-        return recipe
-    rates = {"map.lr": recipe.map.lr, "potential.lr": recipe.potential.lr}
-    scaled = {key: float(f"{rate * growth**LR_EXPONENT:.3g}") for key, rate in rates.items() if key not in stated}
-    return parse_recipe(override(tables, scaled))
+    return with_values(recipe, raised_rates(recipe, stated, growth**LR_EXPONENT)) if growth > 1 else recipe
+
+
+def with_values(recipe: Recipe, values: Mapping[str, Any]) -> Recipe:
+    return parse_recipe(override(recipe.model_dump(exclude_unset=True), values))
+
+
+def stated_values(overrides: Sequence[str]) -> dict[str, Any]:
+    """By dotted key."""
+    return dict(flatten(parse_overrides(overrides)))
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:

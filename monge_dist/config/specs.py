@@ -70,7 +70,8 @@ class TrainSpec(Spec):
     batch: int = Field(256, gt=0)
     """Rows in a batch, over all ranks."""
     base_batch: int | None = Field(None, gt=0, exclude=True)
-    """The batch that the recipe's learning rates suit. A larger one scales those that you do not override."""
+    """The batch that the recipe's rates and steps suit. While `batch` equals it, a new run on several GPUs
+    [scales all three](slurm.md#batch-size). A larger `batch` raises the rates that you do not override."""
     accumulate: int = Field(1, gt=0)
     """Pieces into which each rank cuts its share of an update, to save memory."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -96,7 +97,7 @@ class EngineSpec(Spec):
     kind: Literal["auto", "single", "ddp", "deepspeed"] = "auto"
     """`single`, `ddp` or `deepspeed`. `auto` is `single` for one rank and `ddp` for more."""
     zero_stage: Literal[0, 1, 2] = 0
-    """DeepSpeed's ZeRO stage: 1 splits the optimiser's state among the ranks, 2 also the gradients."""
+    """DeepSpeed's ZeRO stage: 1 splits the optimiser's state among the ranks. 2 saves no more memory than 1."""
     precision: Precision = "fp32"
     """Of the matrix products: `fp32`, `bf16`, `fp16` on a GPU, or `auto`: bf16 where the hardware has it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -41,6 +41,16 @@ def check_accepts(folder: RunFolder, recipe: Recipe, fingerprint: str) -> None:
         raise MongeError(f"{folder.path} is already at step {step}, past train.steps={recipe.train.steps}")
 
 
+def recipe_so_far(folder: RunFolder, checkpoint_url: str | None) -> Recipe | None:
+    """That of the run whose checkpoints this one would go on from, if there are any."""
+    checkpoints = folder.checkpoints(checkpoint_url)
+    if folder.path.is_file() or not checkpoints.newest_first():
+        return None
+    if checkpoint_url and (owner := checkpoints.folder / _OWNER_NAME).exists():
+        return parse_recipe(json.loads(owner.read())["recipe"])
+    return folder.read_recipe() if folder.recipe_file.exists() else None
+
+
 def _check_goes_on(folder: RunFolder, recipe: Recipe, fingerprint: str, step: int) -> None:
     """Without a checkpoint nothing was learned, so nothing can be lost."""
     saved = folder.read_recipe()

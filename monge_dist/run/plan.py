@@ -23,6 +23,7 @@ class RunPlan:
     started: float = field(default_factory=time.time)
     joins_launcher: bool = True  # False inside a user's program, whose own launcher is none of our business
     is_kept: bool = True  # False for a temporary folder, which gets no curves and no report
+    stated: tuple[str, ...] = ()  # the recipe keys that the user overrides
 
     @property
     def deadline(self) -> float | None:

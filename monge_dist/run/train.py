@@ -12,6 +12,7 @@ from monge_dist.config.signals import STOP_FILE_VARIABLE, on_stop_signal
 from monge_dist.run.claiming import claim
 from monge_dist.run.launcher import check_nproc, gpu_count, launch
 from monge_dist.run.plan import RunPlan
+from monge_dist.run.sizing import sized
 
 
 def train(plan: RunPlan, nproc: int | None = None) -> bool:
@@ -20,6 +21,7 @@ def train(plan: RunPlan, nproc: int | None = None) -> bool:
     check_nproc(nproc, launched)
     gpus = gpu_count()
     ranks = launched or nproc or (max(1, gpus) if recipe.engine.kind in ("ddp", "deepspeed") else 1)
+    plan = replace(plan, recipe=(recipe := sized(recipe, plan.stated, ranks if gpus else 0, plan.folder)))
     if fault := recipe.check_ranks(ranks, on_gpus=gpus > 0):
         raise MongeError(fault)
     with claim(plan.folder, recipe, plan.inputs.fingerprint) if not launched or is_main_process() else nullcontext():
