@@ -32,11 +32,16 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16818 CPUs=1
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16819 CPUs=1
+GresTypes=gpu
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16818 CPUs=2 RealMemory=4000 Gres=gpu:fake:2
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=16819 CPUs=2 RealMemory=4000 Gres=gpu:fake:2
 PartitionName=low Nodes=n1,n2 Default=YES State=UP PriorityTier=1 GraceTime=60
+PartitionName=abrupt Nodes=n1,n2 State=UP PriorityTier=1
+PartitionName=returning Nodes=n1,n2 State=UP PriorityTier=1 PreemptMode=REQUEUE GraceTime=60
 PartitionName=high Nodes=n1,n2 State=UP PriorityTier=2
 END
+# Slurm hands out these devices as it would GPUs.
+printf 'Name=gpu Type=fake File=%s\n' /dev/zero /dev/full > "$S/gres.conf"
 
 mungekey --create --keyfile="$S/munge/key"
 munged --foreground --force --key-file="$S/munge/key" --socket="$S/munge.sock" --pid-file="$S/munge/pid" \

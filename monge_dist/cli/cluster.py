@@ -21,18 +21,21 @@ def submit(
     check: Annotated[bool, Option("--check", help="Queue the one-minute check of the nodes instead.")] = False,
 ) -> None:
     """Queue a run on Slurm. It saves and requeues when it is pre-empted or out of time."""
-    from monge_dist.config.loading import load_recipe
+    from monge_dist.cluster.inherited import as_in_a_job
+    from monge_dist.config.loading import load_recipe, stated_values
     from monge_dist.config.site import SITE_PREFIX, load_site
 
     words = overrides or []
-    resolved = load_recipe(recipe, [word for word in words if not word.startswith(SITE_PREFIX)])
+    resolved = load_recipe(recipe, settings := [word for word in words if not word.startswith(SITE_PREFIX)])
     profile = load_site(site, [word.removeprefix(SITE_PREFIX) for word in words if word.startswith(SITE_PREFIX)])
 
-    with profile.storage_environment():
+    with as_in_a_job(profile):
         from monge_dist.run.folder import RunFolder
+        from monge_dist.run.sizing import sized
         from monge_dist.run.submit import check_job, check_writable, run_jobs, submit_chain
 
         folder = RunFolder(out)
+        resolved = sized(resolved, stated_values(settings), nodes * profile.gpus_per_node, folder)
         jobs = [check_job(resolved, nodes, folder)] if check else run_jobs(resolved, profile, nodes, folder, evaluate)
         if resolved.checkpoint.url and not dry_run:
             check_writable(resolved.checkpoint.url)

@@ -11,6 +11,7 @@ from monge_dist.cli.options import DryRun, Workers
 from monge_dist.config.errors import MongeError
 
 if TYPE_CHECKING:
+    from monge_dist.config.build import BuildSpec
     from monge_dist.config.site import Site
 
 app = Typer(help="Build, describe and check WebDataset shards.", no_args_is_help=True)
@@ -70,6 +71,7 @@ def build(
     ] = "0/1",
 ) -> None:
     """Encode captions and photos, and split them into two training sides and held-out pairs."""
+    from monge_dist.cluster.inherited import as_in_a_job
     from monge_dist.config.build import BuildSpec
     from monge_dist.config.loading import find_file, override, parse, parse_overrides
     from monge_dist.config.paths import read_toml
@@ -101,20 +103,24 @@ def build(
             "--dry-run needs --site, --task needs --stage, and --site goes with neither --nproc nor --stage"
         )
 
+    if site:
+        with as_in_a_job(profile := load_site(site)):
+            from monge_dist.run.build import plan_build
+
+            units = plan_build(spec, out, overwrite).units
+        _queue(profile, spec, min(tasks, len(units)), logs.absolute(), dry_run)
+        return
+
     from monge_dist.run import build
 
-    if site:
-        with (profile := load_site(site)).storage_environment():
-            units = build.plan_build(spec, out, overwrite).units
-        _queue(profile, min(tasks, len(units)), logs.absolute(), dry_run)
-    elif stage:
+    if stage:
         getattr(build.plan_build(spec, out, overwrite), stage)(int(share[1]), int(share[2]))
     else:
         build.build(spec, out, overwrite, nproc)
         inspect(out)
 
 
-def _queue(profile: "Site", tasks: int, logs: Path, dry_run: bool) -> None:
+def _queue(profile: "Site", spec: "BuildSpec", tasks: int, logs: Path, dry_run: bool) -> None:
     from monge_dist.run.submit import build_jobs, submit_chain
 
     words, kept = iter(sys.argv[1:]), []
@@ -123,7 +129,7 @@ def _queue(profile: "Site", tasks: int, logs: Path, dry_run: bool) -> None:
             option[2] or next(words)
         elif word != "--dry-run":
             kept.append(word)
-    jobs = build_jobs(kept, tasks, logs)
+    jobs = build_jobs(kept, spec, tasks, logs)
     if dry_run:
         print("\n".join(job.script(profile) for job in jobs), end="")
     else:

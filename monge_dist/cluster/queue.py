@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from monge_dist.cluster.inherited import inherited
 from monge_dist.config.errors import MongeError
 
 ENDED = (
@@ -28,10 +29,13 @@ def require_slurm() -> None:
 
 
 def submit(script: Path, environment: Mapping[str, str], after: str | None = None) -> str:
-    """Returns the job's id. With `after`, it starts only once that job has succeeded, and is dropped if that fails."""
-    dependency = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
-    command = ["sbatch", "--parsable", *dependency, str(script)]
-    result = subprocess.run(command, env=os.environ | dict(environment), capture_output=True, text=True)
+    """Returns the job's id. With `after`, it starts once that job has ended, and goes on only if that succeeded.
+
+    `afterok` cannot say so: newer versions of Slurm end a job that has had a grace time as PREEMPTED, even with exit
+    code 0 and after a requeue. The script gets the other job's id, and looks for the mark that it left.
+    """
+    words = [f"--dependency=afterany:{after}", str(script), after] if after else [str(script)]
+    result = subprocess.run(["sbatch", "--parsable", *words], env=environment, capture_output=True, text=True)
     if result.returncode:
         raise MongeError(f"sbatch refused {script}: {result.stderr.strip()}")
     return result.stdout.split()[-1].partition(";")[0]
@@ -41,7 +45,8 @@ def job_state(job: str) -> str | None:
     """None if Slurm is absent, or has forgotten the job."""
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER)
+        variables = inherited(os.environ)
+        result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return result.stdout.strip() or None

@@ -10,10 +10,14 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from monge_dist.cluster.container import container_words
+from monge_dist.cluster.inherited import inherited
+from monge_dist.cluster.resources import resources
 from monge_dist.config.errors import MongeError, redact
 from monge_dist.config.paths import shipped_folder
 from monge_dist.config.secrets import hide, is_secret
 from monge_dist.config.site import Site
+from monge_dist.config.variables import for_shell
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,17 @@ class BatchJob:
     logs: Path
     nodes: int = 0  # filled with ranks; with 0, the job is one process
     array: int = 0
+    after_tasks: int = 0  # of the job before it, which must all succeed
     needs_gpu: bool = True
     time: str | None = None
-    requeues: Path | None = None  # the progress file, of a job that stops on a warning and requeues
+    progress: Path | None = None  # the progress file, of a job that saves and stops on a warning
     files: Mapping[Path, str] = field(default_factory=dict)  # that the script writes when it starts
-    urls: Sequence[str] = ()  # in those files, with their credentials
+    urls: Sequence[str] = ()  # and paths that it opens, with their credentials
 
-    def secrets(self, site: Site) -> dict[str, str]:
-        """What the script leaves out, and sbatch's environment must hold."""
+    def environment(self, site: Site) -> dict[str, str]:
+        """For sbatch: what the job inherits, and the credentials that the script leaves out."""
         hidden = {name: value for name, value in site.environment.items() if is_secret(name, value)}
-        return hidden | hide([*self.arguments, *self.urls])
+        return inherited(os.environ, self._options(site)) | hidden | hide([*self.arguments, *self.urls])
 
     def script(self, site: Site) -> str:
         templates = Environment(
@@ -41,37 +46,42 @@ class BatchJob:
             keep_trailing_newline=True,
             undefined=StrictUndefined,
         )
-        templates.filters |= {"quote": lambda value: shlex.quote(str(value)), "option": _quote_option}
-        pieces = (site.master_address or "{node}").split("{node}")
+        templates.filters |= {"quote": lambda text: shlex.quote(str(text)), "option": _quote_option, "word": for_shell}
+        pieces, gpus = (site.master_address or "{node}").split("{node}"), self._gpus(site)
+        srun_options, prefix = container_words(site.container, [*self.arguments, *self.urls], has_gpus=gpus > 0)
+        python = "python" if site.container.image else sys.executable
+        program = [*prefix, for_shell(site.python) if site.python else shlex.quote(python), "-m", "monge_dist"]
         return templates.get_template("job.sbatch.jinja").render(
             job=self,
             site=site,
-            options=self._options(site),
+            gpus=gpus,
+            options={name: value for name, value in self._options(site).items() if value},
             environment={name: value for name, value in site.environment.items() if not is_secret(name, value)},
-            master_address="${first_node}".join(shlex.quote(piece) if piece else "" for piece in pieces),
-            command=shlex.join([site.python or sys.executable, "-m", "monge_dist", *map(redact, self.arguments)]),
+            master_address="${first_node}".join(for_shell(piece) if piece else "" for piece in pieces),
+            srun_options=srun_options,
+            command=" ".join([*program, shlex.join(map(redact, self.arguments))]),
         )
 
+    def _gpus(self, site: Site) -> int:
+        """On each of its nodes."""
+        return self.needs_gpu * (site.gpus_per_node if self.nodes else min(1, site.gpus_per_node))
+
     def _options(self, site: Site) -> dict[str, object]:
+        """Those that the profile removes are False."""
         log = f"{str(self.logs).replace('%', '%%')}/{self.name}-{'%A_%a' if self.array else '%j'}.log"
         options: dict[str, object] = {
             "job-name": f"monge-{self.name}",
-            "partition": site.partition,
-            "account": site.account,
             "time": self.time or site.time,
-            "nodes": self.nodes or 1,
-            "ntasks-per-node": site.node_ranks if self.nodes else 1,
-            "cpus-per-task": site.cpus_per_rank,
-            "gpus-per-node": self.needs_gpu and (site.gpus_per_node if self.nodes else min(1, site.gpus_per_node)),
-            "array": self.array and f"0-{self.array - 1}",
+            "array": f"0-{self.array - 1}" if self.array else None,
             "chdir": os.getcwd(),
             "output": log,
             "open-mode": "append",
             "export": "ALL",
             "requeue": True,
-            "signal": self.requeues and f"B:USR1@{site.warning_seconds}",
+            "signal": self.progress and f"B:USR1@{site.warning_seconds}",
         }
-        return {name: value for name, value in (options | site.sbatch).items() if value}
+        options |= resources(site, self.nodes, self._gpus(site))
+        return {name: value for name, value in options.items() if value is not None}
 
 
 def _quote_option(value: object) -> str:

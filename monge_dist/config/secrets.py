@@ -9,10 +9,19 @@ from monge_dist.config.errors import MongeError, redact
 
 _URLS_VARIABLE = "MONGE_DIST_SECRET_URLS"
 _SECRET_NAME = re.compile(r"KEY|SECRET|TOKEN|PASSW|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
+_FROM_A_VARIABLE = re.compile(r"\$\{?[A-Z_][A-Z0-9_]*\}?(/[\w./-]*)?")
 
 
 def is_secret(name: str, value: str) -> bool:
+    if _FROM_A_VARIABLE.fullmatch(value):
+        return False  # it only says where the secret is
     return bool(_SECRET_NAME.search(f"{name} {value if name.startswith('FSSPEC') else ''}")) or redact(value) != value
+
+
+def spells_secret(line: str) -> bool:
+    """Whether shell text holds a credential, in a URL or as a variable's value."""
+    assignments = re.findall(r"""\b([A-Z_][A-Z0-9_]*)=["']?([^\s"'$`/~][^\s"']*)""", line)
+    return redact(line) != line or any(is_secret(name, value) for name, value in assignments)
 
 
 def hide(urls: Iterable[str]) -> dict[str, str]:

@@ -1,20 +1,35 @@
 """A Slurm site profile. `docs/recipe-keys.md` is generated from this type too."""
 
+import os
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import find_file, override, parse, parse_overrides
 from monge_dist.config.paths import read_toml
-from monge_dist.config.ranks import environment
+from monge_dist.config.secrets import is_secret, spells_secret
 from monge_dist.config.specs import Spec
+from monge_dist.config.variables import expand
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 OptionName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")]
 SITE_PREFIX = "site."
+_GPU_OPTIONS = ("gpus-per-node", "gres", "gpus-per-task", "gpus")
+_STORES = ("AWS_", "FSSPEC_", "GOOGLE_", "AZURE_", "HF_", "HUGGINGFACE_", "TORCH_HOME", "XDG_CACHE_HOME")
+
+
+class Container(Spec):
+    image: str | None = None
+    """A file or a URI, as the runtime spells it. Unset, the jobs run on the nodes themselves."""
+    runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
+    """`apptainer`, `singularity` or `pyxis`."""
+    mounts: list[str] = []
+    """`PATH` or `SOURCE:TARGET`, beside the home, working and temporary folders and those that the command names."""
+    options: list[str] = []
+    """Further words for `apptainer exec`, or under Pyxis for `srun`."""
 
 
 class Site(Spec):
@@ -26,18 +41,28 @@ class Site(Spec):
     """The limit of each attempt, as sbatch spells it."""
     gpus_per_node: int = Field(0, ge=0)
     """Each gets one rank. With 0, the ranks run on CPUs."""
+    gpu_option: Literal["gpus-per-node", "gres", "gpus-per-task", "gpus", "none"] = "gpus-per-node"
+    """The sbatch option that asks for them: `gpus-per-node`, `gres`, `gpus-per-task`, `gpus`, or `none` where they
+    come with the node."""
+    gpu_type: str | None = Field(None, pattern=r"^[^\s:,]+$")
+    """Slurm's name for the kind of GPU, such as `h100`."""
     ranks_per_node: int = Field(1, gt=0)
     """On nodes without GPUs."""
     cpus_per_rank: int = Field(1, gt=0)
     """Cores for each rank."""
+    task_memory: str | None = Field(None, pattern=r"^\d+[KMGT]?$")
+    """For each task of a shard build. Unset, one rank's share of `sbatch.mem`, or 32G where that is `"0"`."""
     warning_seconds: int = Field(120, gt=0, lt=2**16)
     """How long before the time limit the job saves and requeues. It must cover one round and one save."""
     max_requeues: int = Field(20, ge=0)
     """How often a job may requeue itself."""
     modules: list[str] = []
     """For `module load`."""
+    setup: list[str] = []
+    """Lines of bash, run as they are after `modules` and before `environment`. The job ends if one fails."""
+    container: Container = Container()
     python: str | None = None
-    """The interpreter on the nodes. Unset, the one that runs `submit`."""
+    """The interpreter on the nodes. Unset, the one that runs `submit`, or in a container `python`."""
     interface: str | None = None
     """The network interface between the nodes, such as `ib0`."""
     master_address: str | None = None
@@ -46,6 +71,16 @@ class Site(Spec):
     """Variables to export. Those that look like credentials go to sbatch's environment, not into the script."""
     sbatch: dict[OptionName, str | bool] = {}
     """Further sbatch options, such as `mem = "0"`, `qos = "long"` or `exclusive = true`."""
+    cpu_sbatch: dict[OptionName, str | bool] = {}
+    """Options that override those for jobs with no GPU, such as `partition = "cpu"`. `false` removes one."""
+
+    @model_validator(mode="after")
+    def _scripts_hold_no_credentials(self) -> Self:
+        container = [self.container.image or "", *self.container.options]
+        for key, lines in (("setup", self.setup), ("container", container)):
+            if any(map(spells_secret, lines)):
+                raise ValueError(f"{key} would put a credential in the script; move it to the table `environment`")
+        return self
 
     @model_validator(mode="after")
     def _warns_after_the_start(self) -> Self:
@@ -57,10 +92,21 @@ class Site(Spec):
             raise ValueError(f"time={self.time} leaves no time before warning_seconds={self.warning_seconds}")
         return self
 
-    def storage_environment(self) -> AbstractContextManager:
-        """For the checks before queueing, which must see the store that the job will."""
-        stores = ("AWS_", "FSSPEC_", "GOOGLE_", "AZURE_", "HF_")
-        return environment({name: value for name, value in self.environment.items() if name.startswith(stores)})
+    def storage_environment(self) -> dict[str, str]:
+        """For the checks before queueing, which must see the stores and the caches that the job will."""
+        values, stores = dict(os.environ), {}
+        for name, value in self.environment.items():
+            try:
+                values[name] = value if is_secret(name, value) else expand(value, values)
+            except KeyError as unset:
+                if name.startswith(_STORES):
+                    raise MongeError(
+                        f"environment.{name} uses ${unset.args[0]}, which is not set here, so the job's files cannot "
+                        f"be checked; export it first, or set {name} in `setup`"
+                    ) from None
+            if name.startswith(_STORES):
+                stores[name] = values[name]
+        return stores
 
     @property
     def node_ranks(self) -> int:
@@ -68,4 +114,39 @@ class Site(Spec):
 
 
 def load_site(name: str, overrides: Sequence[str] = ()) -> Site:
-    return parse(Site, override(read_toml(find_file(name, "slurm")), parse_overrides(overrides)))
+    tables = _with_gpu_keys(read_toml(find_file(name, "slurm")))
+    return parse(Site, _with_gpu_keys(override(tables, parse_overrides(overrides))))
+
+
+def _with_gpu_keys(tables: dict[str, Any]) -> dict[str, Any]:
+    """Move a GPU request out of the table `sbatch`, so that each job makes one request, with its own count."""
+    if not isinstance(options := tables.get("sbatch"), dict):
+        return tables
+    if options.get("gpus-per-node") is False:
+        tables["gpu_option"] = "none"
+    requests = []
+    for option in _GPU_OPTIONS:
+        items = str(options.pop(option, "") or "").split(",")
+        if option == "gres":
+            gpus = [item for item in items if item.partition(":")[0] == "gpu"]
+            if others := ",".join(item for item in items if item not in gpus):
+                options["gres"] = others
+            items = [item.partition(":")[2] or "1" for item in gpus]
+        requests += [(option, item) for item in items if item]
+    if len(requests) > 1:
+        raise MongeError("the table `sbatch` asks for GPUs more than once; keep one option, with one type of GPU")
+    return tables | _gpu_keys(tables, *requests[0]) if requests else tables
+
+
+def _gpu_keys(tables: dict[str, Any], option: str, request: str) -> dict[str, Any]:
+    kind, _, count = request.rpartition(":")
+    if not count.isdecimal():
+        kind, count = request, "1"
+    is_per_node = option in ("gres", "gpus-per-node")
+    gpus = tables.get("gpus_per_node") or (int(count) if is_per_node else tables.get("ranks_per_node", 1))
+    if option != "gpus" and int(count) != (gpus if is_per_node else 1):
+        raise MongeError(
+            f"sbatch.{option} asks for {count} GPUs, but gpus_per_node={gpus} and each rank uses one; "
+            f"make them agree, or set gpu_option={option} instead"
+        )
+    return {"gpus_per_node": gpus, "gpu_option": option} | ({"gpu_type": kind} if kind else {})

@@ -10,6 +10,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import flatten, to_toml
 from monge_dist.config.recipe import Recipe, TextToImageRecipe
 from monge_dist.config.site import Site
+from monge_dist.config.specs import Spec
 from monge_dist.data.storage import PARTIAL_SUFFIX, Location
 from monge_dist.run.claiming import check_accepts
 from monge_dist.run.folder import RunFolder
@@ -21,6 +22,10 @@ _CHECK_TIME = "00:05:00"
 
 def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluates: bool) -> list[BatchJob]:
     """Training, then evaluation. Refuses now what would fail after hours in the queue."""
+    if recipe.engine.device == "cuda" and not site.gpus_per_node:
+        raise MongeError("engine.device=cuda needs GPUs, and the site profile asks for none; set site.gpus_per_node")
+    if recipe.engine.device == "cpu" and site.gpus_per_node:
+        raise MongeError("engine.device=cpu would leave the site profile's GPUs idle; add site.gpus_per_node=0")
     if fault := recipe.check_ranks(nodes * site.node_ranks, on_gpus=site.gpus_per_node > 0):
         raise MongeError(fault)
     job = submitted_jobs(folder).get("train")
@@ -39,11 +44,12 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
         ["train", str(copy), "--out", run],
         folder.slurm,
         nodes,
-        requeues=folder.progress_file,
+        progress=folder.progress_file,
         files={copy: to_toml(recipe)},
         urls=urls,
     )
-    return [training, *[BatchJob("evaluate", ["evaluate", run], folder.slurm, nodes=1, urls=urls)] * evaluates]
+    evaluation = BatchJob("evaluate", ["evaluate", run], folder.slurm, nodes=1, after_tasks=1, urls=urls)
+    return [training, *[evaluation] * evaluates]
 
 
 def check_writable(url: str) -> None:
@@ -58,12 +64,13 @@ def check_job(recipe: Recipe, nodes: int, folder: RunFolder) -> BatchJob:
     return BatchJob("check", ["check", *shards], folder.slurm, nodes, time=_CHECK_TIME)
 
 
-def build_jobs(arguments: Sequence[str], tasks: int, logs: Path) -> list[BatchJob]:
-    """`arguments` are those of a `shards build`."""
+def build_jobs(arguments: Sequence[str], spec: Spec, tasks: int, logs: Path) -> list[BatchJob]:
+    """`arguments` are those of a `shards build`, and `spec` is what they ask for."""
+    urls = _texts(spec)
     return [
-        BatchJob("scan", [*arguments, "--stage", "scan"], logs, array=tasks, needs_gpu=False),
-        BatchJob("encode", [*arguments, "--stage", "encode"], logs, array=tasks),
-        BatchJob("finish", arguments, logs, needs_gpu=False),
+        BatchJob("scan", [*arguments, "--stage", "scan"], logs, array=tasks, needs_gpu=False, urls=urls),
+        BatchJob("encode", [*arguments, "--stage", "encode"], logs, array=tasks, after_tasks=tasks, urls=urls),
+        BatchJob("finish", arguments, logs, after_tasks=tasks, needs_gpu=False, urls=urls),
     ]
 
 
@@ -76,13 +83,13 @@ def submit_chain(jobs: Sequence[BatchJob], site: Site, folder: RunFolder | None 
         file = folder.path / "job.sbatch" if folder and not ids else job.logs / f"{job.name}.sbatch"
         job.logs.mkdir(parents=True, exist_ok=True)
         Location.of(file).write(script.encode())
-        ids[job.name] = queue.submit(file, job.secrets(site), after=next(reversed(ids.values()), None))
+        ids[job.name] = queue.submit(file, job.environment(site), after=next(reversed(ids.values()), None))
         print(f"submitted {job.name} as job {ids[job.name]}: {file}")
         if folder:
             Location.of(jobs_file(folder)).write(json.dumps(ids).encode())
     print(f"logs: {jobs[0].logs}")
 
 
-def _texts(recipe: Recipe) -> list[str]:
-    values = (value if isinstance(value, list) else [value] for _, value in flatten(recipe.model_dump()))
+def _texts(spec: Spec) -> list[str]:
+    values = (value if isinstance(value, list) else [value] for _, value in flatten(spec.model_dump()))
     return [item for items in values for item in items if isinstance(item, str)]
