@@ -12,6 +12,7 @@ from monge_dist.config.specs import PixelDataSpec
 from monge_dist.core.globe import Land, even_points, to_degrees, to_vectors
 from monge_dist.data.masks import mask_maker
 from monge_dist.engines.world import World
+from monge_dist.tasks.lighting.apply import ColourTable
 from monge_dist.tasks.population.report import CONTINENTS, continent_of
 from tests.rank_jobs import run_job
 from tests.support import last_checkpoint, photo, read, relative_error, run_on_ranks
@@ -120,10 +121,28 @@ def test_lighting_beats_the_linear_transfer_and_keeps_names_and_orientation(cli,
     result = Image.open(tmp_path / "out/sub/Turned.JPG")
     assert (result.size, result.getexif()[0x0112]) == ((50, 40), 6)
     expected = 255 * monge_dist.load(tmp_path / "run")(np.asarray(photo(51)).reshape(-1, 3) / 255).clamp(0, 1)
-    np.testing.assert_allclose(np.asarray(Image.open(tmp_path / "out/plain.png")).reshape(-1, 3), expected, atol=2)
+    np.testing.assert_allclose(np.asarray(Image.open(tmp_path / "out/plain.png")).reshape(-1, 3), expected, atol=0.51)
     assert "overwrite" in cli(
         "apply", tmp_path / "run", tmp_path / "in/plain.png", "--out", tmp_path / "in", fails=True
     )
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_the_colour_table_follows_sharp_bends_and_computes_a_colour_once(monkeypatch, mode):
+    def jagged(colours):
+        calls.append(len(colours))
+        return ((255 * colours).round() * 97 % 256).roll(1, dims=1) / 127.5 - 100 / 255
+
+    monkeypatch.setattr("monge_dist.tasks.lighting.apply._PIXELS_AT_ONCE", 1500)
+    table, calls = ColourTable(jagged, torch.device("cpu")), []
+    pixels = np.random.default_rng(0).integers(256, size=(50, 70, len(mode)))
+    pixels[0, 0], pixels[0, 1] = 0, 255
+    expected = pixels.copy()
+    expected[..., :3] = np.roll(2 * (pixels[..., :3] * 97 % 256) - 100, 1, axis=2).clip(0, 255)
+    np.testing.assert_array_equal(table.relit(Image.fromarray(pixels.astype(np.uint8))), expected)
+    calls.clear()
+    np.testing.assert_array_equal(table.relit(Image.fromarray(pixels[::-1].astype(np.uint8))), expected[::-1])
+    assert not calls
 
 
 def test_the_two_sides_of_an_image_set_are_disjoint_halves(files):

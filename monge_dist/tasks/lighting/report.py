@@ -16,7 +16,7 @@ from monge_dist.evaluation.metrics import sliced_wasserstein
 from monge_dist.evaluation.pictures import picture_grid
 from monge_dist.evaluation.report import Figure, Report
 from monge_dist.networks.building import MapDescription
-from monge_dist.tasks.lighting.apply import colour_table, relit
+from monge_dist.tasks.lighting.apply import ColourTable
 from monge_dist.tasks.lighting.job import LightingInputs
 
 _SHOWN_PHOTOS = 4
@@ -38,8 +38,8 @@ def report(_: LightingRecipe, inputs: LightingInputs, transport: nn.Module, __: 
     }
     sources, targets = (side.files[:: -(-len(side.files) // _SHOWN_PHOTOS)] for side in inputs.sides)
     photos = [on_white(read_photo(file)) for file in sources]
-    tables = {name: colour_table(move, world.device) for name, move in maps.items()}
-    columns = {name: [relit(photo, table) for photo in photos] for name, table in tables.items()}
+    tables = {name: ColourTable(move, world.device) for name, move in maps.items()}
+    columns = {name: [table.relit(photo) for photo in photos] for name, table in tables.items()}
     columns["target lighting"] = [on_white(read_photo(file)) for file in targets[: len(photos)]]
     grid = picture_grid([file.name for file in sources], columns, "", _CELL)
     note = "The distance to the target's colours is in 8-bit levels, on pixels that training did not see."
