@@ -9,6 +9,7 @@ import threading
 
 import fsspec
 import pytest
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 from werkzeug.test import run_wsgi_app
@@ -138,6 +139,42 @@ def test_credentials_in_a_url_are_used_and_never_shown(cli, shards, tmp_path, mo
         monkeypatch.setenv(name, value)
     assert (Location.of(bare) / "manifest.json").exists()
     server.shutdown()
+
+
+class ReadingAhead(AbstractFileSystem):
+    """One file that is read as the Hugging Face hub's are: through fsspec's buffered file."""
+
+    protocol, content, fetched = "ahead", random.Random(0).randbytes(100_000), 0
+
+    def info(self, path, **_):
+        return {"name": path, "size": len(self.content), "type": "file"}
+
+    def _open(self, path, mode="rb", **options):
+        return CountedFile(self, path, mode, **options)
+
+
+class CountedFile(AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        assert start < end <= self.size
+        ReadingAhead.fetched += end - start
+        return self.fs.content[start:end]
+
+
+@pytest.mark.parametrize("wrapper", [None, "dir"])
+def test_a_ranged_read_fetches_only_its_range(wrapper):
+    fs = fsspec.filesystem(wrapper, path="folder", fs=ReadingAhead()) if wrapper else ReadingAhead()
+    for start, end in ((0, 10), (500, 700), (99_990, 100_020), (200_000, 200_010)):
+        ReadingAhead.fetched, expected = 0, ReadingAhead.content[start:end]
+        assert Location(fs, "file").read(start, end) == expected
+        assert ReadingAhead.fetched == len(expected)
+
+
+def test_a_block_cache_that_the_url_asks_for_is_kept(tmp_path):
+    location = Location(fsspec.filesystem("blockcache", fs=ReadingAhead(), cache_storage=str(tmp_path)), "file")
+    location.read(500, 700)
+    ReadingAhead.fetched = 0
+    assert location.read(500, 700) == ReadingAhead.content[500:700]
+    assert not ReadingAhead.fetched
 
 
 def test_a_reference_url_is_refused(cli):

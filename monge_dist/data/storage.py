@@ -12,7 +12,10 @@ from typing import IO, Any, TypeVar
 
 import fsspec
 from braceexpand import braceexpand
+from fsspec.caching import BaseCache, MMapCache
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from monge_dist.config.errors import MongeError, redact
 from monge_dist.config.paths import expand_builtin
@@ -129,7 +132,9 @@ class Location:
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         def fetch() -> bytes:
             try:
-                return self.fs.cat_file(self.path, start=start, end=end)
+                if start is None or end is None or _has_ranged_requests(self.fs):
+                    return self.fs.cat_file(self.path, start=start, end=end)
+                return self._read_without_read_ahead(start, end)
             except Exception:
                 with suppress(Exception):
                     if start and self.fs.size(self.path) <= start:  # past its end, a remote file gives an error
@@ -187,6 +192,16 @@ class Location:
         finally:
             draft.remove()
 
+    def _read_without_read_ahead(self, start: int, end: int) -> bytes:
+        """fsspec's own `cat_file` opens a buffered file, which would fetch 5 MB more than the range."""
+        with self.fs.open(self.path, "rb") as file:
+            # Not every file system takes `cache_type`. An MMapCache is the copy on disk that `blockcache::` asks for.
+            if isinstance(file, AbstractBufferedFile) and not isinstance(file.cache, MMapCache):
+                file.cache = BaseCache(file.blocksize, file.cache.fetcher, file.size)
+                end = min(end, file.size)
+            file.seek(start)
+            return file.read(max(0, end - start))
+
     def _without_query(self) -> tuple[str, str]:
         path, mark, query = self.path.partition("?") if self.is_on_web else (self.path, "", "")
         return path, mark + query
@@ -212,6 +227,11 @@ def expand(patterns: Sequence[str]) -> list[Location]:
             raise MongeError(f"{location} does not exist")
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _has_ranged_requests(fs: fsspec.AbstractFileSystem) -> bool:
+    """An asynchronous file system must bring its own `cat_file`."""
+    return _has_ranged_requests(fs.fs) if isinstance(fs, DirFileSystem) else fs.async_impl
 
 
 def _followed(entry: dict[str, Any], fs: fsspec.AbstractFileSystem) -> dict[str, Any]:
