@@ -11,7 +11,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import fsspec
@@ -20,25 +22,58 @@ import webdataset
 
 from benchmarks import synthetic
 from benchmarks.harness import trainer_for
+from monge_dist.data.order import SampleOrder
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.stream import BatchShare, BlockStream
 from monge_dist.training.tally import Tally
 
 WIDTH, CONTEXT, BATCH = 768, 77, 225
 ROWS, PLAIN_ROWS = 50_000, 20 * BATCH
+RANKS = (1, 8, 64, 256)
+LINKED_SHARDS = 1400  # of 90 blocks each: 32 M captions
 
 
 def our_rows_per_second(shards: Path) -> float:
-    """Mixed, checked against their checksums and cut into batches, over four epochs."""
+    """Mixed, checked against their checksums and cut into batches, over four epochs after four to warm up."""
     blocks, batches = ShardSet(str(shards)).part("text"), 4 * ROWS // BATCH
     with closing(BlockStream(blocks, BatchShare(BATCH), [0], 64, lambda rows: rows)) as stream:
-        started = time.perf_counter()
-        for _ in range(batches):
-            stream.draw()
-        return batches * BATCH / (time.perf_counter() - started)
+        _seconds_to_draw(stream, batches)
+        return batches * BATCH / _seconds_to_draw(stream, batches)
 
 
-def plain_rows_per_second(tar: Path) -> float:
+def _seconds_to_draw(stream: BlockStream, batches: int) -> float:
+    started = time.perf_counter()
+    for _ in range(batches):
+        stream.draw()
+    return time.perf_counter() - started
+
+
+def loader_rows_per_second(scratch: Path) -> dict[str, float]:
+    """Of one rank among 1, 8, 64 and 256, on one core, with 225 rows for each rank.
+
+    Every shard of the set is a link to one file of 500 MB, so each rank reads the same bytes from the page cache. The
+    sizes take turns, so that a slow spell of the machine hits them alike, and each figure is the median of its turns.
+    """
+    synthetic.write_linked_shards(shards := scratch / "linked", LINKED_SHARDS, WIDTH, parts=["text"])
+    turns: dict[int, list[float]] = {ranks: [] for ranks in RANKS}
+    with on_cores(1):
+        for turn in range(5):
+            for ranks, speeds in turns.items():
+                share = BatchShare(BATCH * ranks, rank=ranks * (2 * turn + 1) // 10, ranks=ranks)
+                speeds.append(_steady_rows_per_second(shards, share, turn))
+    return {str(ranks): round(median(speeds)) for ranks, speeds in turns.items()}
+
+
+def _steady_rows_per_second(shards: Path, share: BatchShare, seed: int) -> float:
+    """Rows come a window at a time, so the clock starts and stops where a lone rank has just got one."""
+    with closing(BlockStream(ShardSet(str(shards)).part("text"), share, [seed], 64, lambda rows: rows)) as stream:
+        lone = SampleOrder(stream.order.block_sizes, BATCH, 64, [seed]).windows(0, range(BATCH))
+        firsts = [window.positions[0] // BATCH + 1 for window in islice(lone, 9)]
+        _seconds_to_draw(stream, firsts[3])
+        return (firsts[8] - firsts[3]) * BATCH / _seconds_to_draw(stream, firsts[8] - firsts[3])
+
+
+def write_plain_tar(tar: Path) -> None:
     rows = synthetic.captions(PLAIN_ROWS, WIDTH, np.random.default_rng(0))
     with webdataset.TarWriter(str(tar)) as writer:
         for number, tokens in enumerate(np.split(rows["tokens"].values, rows["tokens"].starts[1:])):
@@ -46,16 +81,42 @@ def plain_rows_per_second(tar: Path) -> float:
             writer.write(
                 {"__key__": str(number), "text.npy": rows["text"][number], "tokens.npy": padded, "cls": len(tokens)}
             )
+
+
+def plain_rows_per_second(tar: Path) -> float:
+    """Also over four epochs after four to warm up."""
     samples = webdataset.WebDataset([str(tar)] * 4, shardshuffle=False).shuffle(1000).decode()
-    started = time.perf_counter()
-    count = sum(len(batch[0]) for batch in samples.to_tuple("text.npy", "tokens.npy", "cls").batched(BATCH))
+    batches = samples.to_tuple("text.npy", "tokens.npy", "cls").batched(BATCH)
+    for _ in range(2):
+        started = time.perf_counter()
+        count = sum(len(batch[0]) for batch in batches)
     return count / (time.perf_counter() - started)
 
 
+def beside_webdataset(scratch: Path) -> dict[str, float]:
+    """Medians of three turns."""
+    synthetic.write_synthetic_shards(shards := scratch / "large", ROWS, WIDTH)
+    write_plain_tar(tar := scratch / "plain.tar")
+    turns = []
+    for _ in range(3):
+        with on_cores(1):
+            speeds = [plain_rows_per_second(tar), our_rows_per_second(shards)]
+        with on_cores(2):
+            turns.append([*speeds, our_rows_per_second(shards)])
+    plain, ours, on_two = np.median(turns, axis=0).tolist()
+    return {
+        "rows_per_second": round(ours),
+        "rows_per_second_on_two_cores": round(on_two),
+        "webdataset_rows_per_second": round(plain),
+        "vs_webdataset": round(ours / plain, 1),
+    }
+
+
 @contextmanager
-def on_one_core() -> Iterator[None]:
+def on_cores(count: int) -> Iterator[None]:
+    """Holds for this thread and those that it starts meanwhile."""
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
+    os.sched_setaffinity(0, sorted(cores)[:count])
     try:
         yield
     finally:
@@ -98,17 +159,9 @@ def training_shares(shards: object) -> dict[str, float]:
 
 def main() -> None:
     with TemporaryDirectory() as scratch:
-        large, small = Path(scratch, "large"), Path(scratch, "small")
-        synthetic.write_synthetic_shards(large, ROWS, WIDTH)
+        result: dict[str, object] = {**beside_webdataset(Path(scratch))}
         # moto reads a whole object for every range of it, so its shards are small.
-        synthetic.write_synthetic_shards(small, 20_000, 512, shard_bytes=2**22)
-        with on_one_core():
-            ours, plain = our_rows_per_second(large), plain_rows_per_second(Path(scratch, "plain.tar"))
-        result = {
-            "rows_per_second": round(ours),
-            "webdataset_rows_per_second": round(plain),
-            "vs_webdataset": round(ours / plain, 1),
-        }
+        synthetic.write_synthetic_shards(small := Path(scratch, "small"), 20_000, 512, shard_bytes=2**22)
         result["local"] = training_shares(small)
         with on_s3(small) as url:
             result["s3"] = training_shares(url)

@@ -1,11 +1,14 @@
 """Shards of random encodings, with the caption lengths of CC3M."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from monge_dist.core.ragged import Ragged, Rows
-from monge_dist.data.shard_writer import writing_shard_set
+from monge_dist.data.manifest import Manifest, PartName
+from monge_dist.data.shard_writer import BLOCK_ROWS, writing_shard_set
 from monge_dist.data.storage import Location
 
 _CHUNK_ROWS = 1024
@@ -38,3 +41,16 @@ def write_synthetic_shards(folder: Path, rows: int, width: int, pairs: int = 0, 
             writer.add("image", {"image": -embeddings(count, width, random)})
         if pairs:
             writer.add("test", captions(pairs, width, random) | {"image": -embeddings(pairs, width, random)})
+
+
+def write_linked_shards(folder: Path, count: int, width: int, parts: Sequence[PartName] = ("text", "image")) -> None:
+    """Each of `parts` has `count` links to one shard of 90 blocks, as many as 512 MB of tokens has."""
+    write_synthetic_shards(folder, 90 * BLOCK_ROWS, width)
+    manifest = Manifest.read(Location.of(folder))
+    for name in parts:
+        (first,) = manifest.parts[name].shards
+        copies = [first.model_copy(update={"name": f"{name}-{number}.tar"}) for number in range(count)]
+        for copy in copies:
+            os.link(folder / first.name, folder / copy.name)
+        manifest.parts[name].shards = copies
+    manifest.write(Location.of(folder))

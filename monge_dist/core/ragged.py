@@ -51,32 +51,6 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     return {name: _join([part[name] for part in parts]) for name in parts[0]}
 
 
-def gather(parts: Sequence[Rows], part_of: np.ndarray, row_of: np.ndarray) -> Rows:
-    """Row `row_of[i]` of `parts[part_of[i]]`, for each i. No row of a part may be asked for twice.
-
-    Where a whole part is wanted, each of its values is copied once, straight to its place.
-    """
-    order = np.lexsort((row_of, part_of))
-    places = np.split(order, np.searchsorted(part_of[order], np.arange(1, len(parts))))
-    used = [
-        part if len(own) == row_count(part) else take(part, row_of[own])
-        for part, own in zip(parts, places, strict=True)
-    ]
-    return {name: _scatter([part[name] for part in used], places) for name in parts[0]}
-
-
-def _scatter(columns: list, places: list[np.ndarray]) -> Column:
-    if isinstance(columns[0], Ragged):
-        lengths = np.asarray(_scatter([column.lengths for column in columns], places))
-        starts = np.cumsum(lengths) - lengths
-        spans = [segment_indices(starts[own], lengths[own]) for own in places]
-        return Ragged(np.asarray(_scatter([column.values for column in columns], spans)), lengths)
-    result = np.empty((sum(map(len, places)), *columns[0].shape[1:]), np.result_type(*{c.dtype for c in columns}))
-    for column, own in zip(columns, places, strict=True):
-        result[own] = column
-    return result
-
-
 def _join(columns: list) -> Column:
     if isinstance(columns[0], Ragged):
         return Ragged(np.concatenate([c.values for c in columns]), np.concatenate([c.lengths for c in columns]))

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from monge_dist.config.errors import MongeError
+from monge_dist.data.recycling import Content, Recycler, read_local
 
 _SET_FOLDER = re.compile(r"monge-dist-\d+-[0-9a-f]{16}-(\d+)")
 
@@ -38,14 +39,21 @@ class NodeCache:
                 if room < 0:
                     shutil.rmtree(other, ignore_errors=True)
 
-    def fetch(self, start: int, size: int, is_whole: Callable[[bytes], bool], read: Callable[[], bytes]) -> bytes:
+    def fetch(
+        self,
+        start: int,
+        size: int,
+        is_whole: Callable[[Content], bool],
+        read: Callable[[], Content],
+        recycler: Recycler | None,
+    ) -> Content:
         """`start` counts from the beginning of the whole set."""
         if start + size > self.reserved:
             return read()
         file = self.folder / str(start)
         with suppress(OSError):
-            if is_whole(content := file.read_bytes()):
-                return content
+            if is_whole(copy := read_local(file, 0, size, recycler)):
+                return copy
         content, draft = read(), self.folder / uuid.uuid4().hex
         try:
             draft.write_bytes(content)

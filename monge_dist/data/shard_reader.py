@@ -1,7 +1,6 @@
 """Reading single blocks of a shard set by byte range."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -13,13 +12,16 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import StreamedDataSpec
 from monge_dist.core.damage import DamagedShard, SkipBudget
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
-from monge_dist.data.blocks import decode_block
+from monge_dist.data.blocks import ShardIndex, decode_block
+from monge_dist.data.gathering import OpenBlock
 from monge_dist.data.manifest import Extent, Manifest, PartName, Shard
 from monge_dist.data.node_cache import NodeCache
+from monge_dist.data.recycling import Content, Recycler, read_local
 from monge_dist.data.storage import Location
 
 _MOST_STAND_INS_TRIED = 50
 _MOST_WEB_PROBES = 32
+_MOST_INDEXED_BLOCKS = 500_000  # about 150 bytes each
 
 
 class ShardSet:
@@ -92,7 +94,9 @@ class PartReader:
         self.first_blocks = np.concatenate([[0], np.cumsum(-(-shard_rows // size))])
         self.block_sizes = np.full(self.first_blocks[-1], size, dtype=np.int32)
         self.block_sizes[self.first_blocks[1:] - 1] = (shard_rows - 1) % size + 1
-        self._index = lru_cache(maxsize=512)(self._read_index)
+        kept_indexes = 1 + _MOST_INDEXED_BLOCKS * len(self.shards) // max(1, len(self.block_sizes))
+        self._index = lru_cache(maxsize=kept_indexes)(self._read_index)
+        self.recycler = Recycler()
 
     def __len__(self) -> int:
         return int(self.block_sizes.sum())
@@ -110,10 +114,17 @@ class PartReader:
                 self.set.skip_budget.spend(damage)
         raise MongeError(f"nearly every block of {self.shards[0].name} and the rest of its part is damaged")
 
+    def open_block(self, block: int) -> OpenBlock:
+        """For a reader that lets go of each block's values soon, so that their memory can serve the next."""
+        return self._open(block, self.recycler)
+
     def _read_own(self, block: int) -> Rows:
-        number = int(np.searchsorted(self.first_blocks, block, side="right")) - 1
+        return self._open(block).rows()
+
+    def _open(self, block: int, recycler: Recycler | None = None) -> OpenBlock:
+        number = int(self.first_blocks.searchsorted(block, side="right")) - 1
         members = self._index(number)[block - self.first_blocks[number]]
-        return decode_block(lambda name: self._read(number, members[name]), self.fields)
+        return decode_block(lambda name: self._read(number, members[name], recycler), self.fields)
 
     def blocks(self) -> Iterator[Rows]:
         return map(self.read_block, range(len(self.block_sizes)))
@@ -142,20 +153,23 @@ class PartReader:
         if len(self._index(number)) != len(blocks) or shard.rows != sum(row_count(self.read_block(b)) for b in blocks):
             raise MongeError(f"shard {location} does not hold the {shard.rows} rows that the manifest states")
 
-    def _read_index(self, number: int) -> list[dict[str, Extent]]:
-        return json.loads(self._read(number, self.shards[number].index))
+    def _read_index(self, number: int) -> ShardIndex:
+        return ShardIndex(self._read(number, self.shards[number].index))
 
-    def _read(self, number: int, extent: Extent) -> bytes:
+    def _read(self, number: int, extent: Extent, recycler: Recycler | None = None) -> Content:
         offset, size, checksum = extent
         name = self.shards[number].name
 
-        def is_whole(content: bytes) -> bool:
+        def is_whole(content: Content) -> bool:
             return len(content) == size and zlib_ng.crc32(content) == checksum
 
-        def read() -> bytes:
+        def read() -> Content:
             location = self.folder / name
             try:
-                content = location.read_checked(is_whole, offset, offset + size)
+                if not location.is_local:
+                    content: Content | None = location.read_checked(is_whole, offset, offset + size)
+                elif not is_whole(content := read_local(location.path, offset, size, recycler)):
+                    content = None
             except FileNotFoundError as error:
                 raise DamagedShard(location, "is missing") from error
             if content is None:
@@ -163,4 +177,4 @@ class PartReader:
             return content
 
         cache = self.set.cache
-        return cache.fetch(self.set.starts[name] + offset, size, is_whole, read) if cache else read()
+        return cache.fetch(self.set.starts[name] + offset, size, is_whole, read, recycler) if cache else read()

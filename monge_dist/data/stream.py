@@ -1,18 +1,23 @@
-"""Endless batches from numbered blocks, read ahead in a thread."""
+"""Endless batches from numbered blocks, read ahead in threads."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice, pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from monge_dist.core.ragged import Rows, concatenate, gather, rechunk, row_count, take
-from monge_dist.data.order import SampleOrder, Window
+from monge_dist.core.damage import DamagedShard
+from monge_dist.core.ragged import Rows, concatenate, rechunk, row_count, take
+from monge_dist.data.gathering import Gatherer, OpenBlock
+from monge_dist.data.order import VERSION, SampleOrder, Window
 
 PARALLEL_READS = 8  # hides the latency of remote storage
+_MOST_WINDOWS_AHEAD = 4
 _BLOCK_ROWS = 1024
 
 
@@ -21,6 +26,13 @@ class Blocks(Protocol):
     def block_sizes(self) -> np.ndarray: ...
 
     def read_block(self, block: int) -> Rows: ...
+
+
+@runtime_checkable
+class StoredBlocks(Protocol):
+    """Blocks that can also be read in two steps, which is faster. Either step may raise `DamagedShard`."""
+
+    def open_block(self, block: int) -> OpenBlock: ...
 
 
 class RowBlocks:
@@ -67,11 +79,19 @@ class BlockStream:
     ) -> None:
         self.share, self.batch, self.prepare, self.finish = share, share.batch, prepare, finish
         self.order = SampleOrder(blocks.block_sizes, share.batch, mix_blocks, seed)
-        # A set that fits in one window is read once.
-        self.read_block = cache(blocks.read_block) if self.order.windows_per_epoch == 1 else blocks.read_block
-        self.reader = ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
+        # A set that fits in one window is read once. But a window grows with the ranks, and each would come to hold it.
+        is_small = share.ranks == 1 or len(blocks.block_sizes) < 2 * mix_blocks
+        is_kept = is_small and self.order.windows_per_epoch == 1
+        self.read_block = cache(blocks.read_block) if is_kept else blocks.read_block
+        self.stored = blocks if isinstance(blocks, StoredBlocks) and not is_kept else None
+        # One of many ranks has few blocks in a window, so it takes several windows to keep the fetchers busy.
+        own_blocks = -(-self.order.blocks_per_window // share.ranks)
+        self.windows_ahead = min(-(-2 * PARALLEL_READS // own_blocks), _MOST_WINDOWS_AHEAD) if self.stored else 1
+        self.gatherer = Gatherer()
+        self.planner = ThreadPoolExecutor(1, thread_name_prefix="plan")
+        self.readers = ThreadPoolExecutor(self.windows_ahead, thread_name_prefix="read-ahead")
         self.fetchers = ThreadPoolExecutor(PARALLEL_READS, thread_name_prefix="fetch")
-        self.load_state_dict({"consumed": 0})
+        self._seek(0)
 
     def draw(self, batches: int = 1) -> list[Any]:
         rows = concatenate(list(islice(self.batches, batches)))
@@ -81,26 +101,47 @@ class BlockStream:
         return [self.prepare(take(rows, slice(start, end))) for start, end in bounds]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"consumed": self.consumed}
+        return {"consumed": self.consumed, "order": VERSION}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.consumed: int = state["consumed"]
-        self.batches = rechunk(self._read_ahead(self.consumed), len(self.share.columns))
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        """Returns a note for the user if the stream cannot go on exactly where the state was taken."""
+        consumed = state["consumed"]
+        if state.get("order") == VERSION or (start := self.order.window_start(consumed)) == consumed:
+            self._seek(consumed)
+            return None
+        self._seek(start - start % self.batch)
+        return (
+            "the checkpoint has an earlier version's sample order, so the data resumes from the start of its window, "
+            f"{consumed - self.consumed:,} rows back"
+        )
 
     def close(self) -> None:
-        self.fetchers.shutdown(wait=False, cancel_futures=True)
-        self.reader.shutdown(wait=False, cancel_futures=True)
+        for threads in (self.fetchers, self.readers, self.planner):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _seek(self, position: int) -> None:
+        self.consumed = position
+        self.batches = rechunk(self._read_ahead(position), len(self.share.columns))
 
     def _read_ahead(self, start: int) -> Iterator[Rows]:
         windows = self.order.windows(start, self.share.columns)
-        coming = self.reader.submit(self._gather_next, windows)
+
+        def begin_next() -> Future[Rows]:
+            return self.readers.submit(self._gather, self.planner.submit(windows.__next__))
+
+        coming = deque(begin_next() for _ in range(self.windows_ahead))
         while True:
-            rows = coming.result()
-            coming = self.reader.submit(self._gather_next, windows)
+            rows = coming.popleft().result()
+            coming.append(begin_next())
             yield rows
 
-    def _gather_next(self, windows: Iterator[Window]) -> Rows:
-        window = next(windows)
-        numbers, places = np.unique(window.blocks, return_inverse=True)
-        blocks = list(self.fetchers.map(self.read_block, numbers.tolist()))
-        return gather(blocks, places, window.rows) | {"position": window.positions}
+    def _gather(self, plan: Future[Window]) -> Rows:
+        window = plan.result()
+        return self._read(window) | {"position": window.positions}
+
+    def _read(self, window: Window) -> Rows:
+        if self.stored:
+            with suppress(DamagedShard):  # `read_block` reports the damage, or finds rows to stand in
+                blocks = list(self.fetchers.map(self.stored.open_block, window.blocks))
+                return self.gatherer.gather(window, blocks, self.fetchers.map)
+        return self.gatherer.gather(window, list(map(OpenBlock.of, self.fetchers.map(self.read_block, window.blocks))))
