@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from monge_dist.core.points import Captions
+from monge_dist.networks.attention import sequence_places
 from monge_dist.networks.transformer import TokenTransformer
 
 
@@ -18,9 +19,8 @@ class PaddedTransformer(nn.Module):
     def forward(self, captions: Captions) -> Tensor:
         network, device = self.packed, captions.pooled.device
         steps = torch.arange(self.positions + 1, device=device)
-        real = steps[:-1] < torch.from_numpy(captions.lengths).to(device)[:, None]
-        tokens = captions.tokens.new_zeros(*real.shape, captions.tokens.shape[1])
-        tokens.masked_scatter_(real[..., None], captions.tokens)
+        places, real = sequence_places(captions.starts, captions.lasts - 1, self.positions)
+        tokens = captions.tokens.flatten(0, 1)[places].float()
         query = network.embed_pooled(captions.pooled) + network.query
         hidden = torch.cat([network.embed_tokens(tokens).float(), query[:, None]], dim=1)
         visible = functional.pad(real, (0, 1), value=True)[:, None, None, :] & (steps[:, None] >= steps)

@@ -1,6 +1,7 @@
 """Captions a second through T's updates: `launch/cc3m.toml` in the real trainer, beside two plain loops.
 
-Every figure is K1 × batch over the time of a whole round, f's update included.
+Every figure is K1 × batch over the time of a whole round, f's update included. The trainer takes the
+compiled path, as it does on a GPU; `plain_*` are the same trainer without it, which is the default on a CPU.
 """
 
 import argparse
@@ -20,11 +21,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import synthetic
 from benchmarks.harness import trainer_for
+from benchmarks.loading import loader_rows_per_second
+from benchmarks.overhead import launches_per_update, profiled_kernels, syncs_per_round
 from benchmarks.padded import PaddedTransformer
 from monge_dist.config.clip import DEFAULT_CLIP
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.costs import cosine
-from monge_dist.data.batches import text_points, to_tensor
+from monge_dist.core.layout import Layout
+from monge_dist.core.points import Captions
+from monge_dist.data.batches import to_tensor, transfer
+from monge_dist.tasks.text_to_image.captions import lay_out
 from monge_dist.training.loop import Trainer
 from monge_dist.training.tally import Tally
 
@@ -55,7 +61,8 @@ def plain_round_seconds(
     device = next(transport.parameters()).device
     rows = recipe.train.batch if device.type == "cuda" else min(recipe.train.batch, CPU_BASELINE_POSITIONS // positions)
     random = np.random.default_rng(0)
-    x = text_points(synthetic.captions(rows, WIDTH, random), device)
+    (arrays,) = transfer([lay_out(synthetic.captions(rows, WIDTH, random))], device)
+    x = Captions(arrays["text"].float(), arrays["tokens"], arrays["starts"], arrays["lasts"])
     y = to_tensor(synthetic.embeddings(rows, WIDTH, random), device)
     ids = torch.randint(49_408, (rows, CONTEXT), device=device)
 
@@ -95,11 +102,16 @@ def text_tower(device: torch.device) -> nn.Module:
     return tower.to(device).eval()
 
 
-def round_flops(trainer: Trainer) -> int:
-    """Of one round's matrix products, as torch counts them. No padding is computed, so all are useful."""
+def useful_round_flops(trainer: Trainer) -> float:
+    """Of one plain round's layers, as torch counts them, without attention and without the grid's empty places."""
     with FlopCounterMode(display=False) as counter:
         trainer.run_round()
-    return counter.get_total_flops()
+    flops = sum(count for name, count in counter.get_flop_counts()["Global"].items() if name != torch.ops.aten.bmm)
+    if trainer.recipe.map.kind != "transformer":
+        return flops
+    random = np.random.default_rng(0)
+    batches = [synthetic.caption_lengths(trainer.recipe.train.batch, random) for _ in range(100)]
+    return flops * (np.array(batches) + 1).sum() / sum(Layout.of(lengths, spare=1).starts.size for lengths in batches)
 
 
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
@@ -111,24 +123,40 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
 def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
     on_gpu = torch.cuda.is_available()
     # On a GPU, enough rows for several windows of blocks, so that the loader keeps reading.
-    synthetic.write_synthetic_shards(folder, 50_000 if on_gpu else 8_000, WIDTH)
-    with trainer_for("cc3m", [f"data.shards={folder}", *overrides]) as trainer:
-        recipe, world, rounds = trainer.recipe, trainer.world, 20 if on_gpu else 1
-        flops, trainer.tally = round_flops(trainer), Tally()
-        ours = seconds(lambda: [trainer.run_round() for _ in range(rounds)], world.device, 2) / rounds
-        waited = trainer.tally.means(world.sum)["speed/data_wait_share"]
+    synthetic.write_synthetic_shards(folder / "shards", 50_000 if on_gpu else 8_000, WIDTH)
+    settings = [f"data.shards={folder / 'shards'}", "engine.compile=true", *overrides]
+    with trainer_for("cc3m", settings) as trainer, profiled_kernels():
+        recipe, device, rounds = trainer.recipe, trainer.world.device, 50 if on_gpu else 1
+
+        def round_seconds() -> float:
+            return seconds(lambda: [trainer.run_round() for _ in range(rounds)], device, 3) / rounds
+
+        flops, plain = useful_round_flops(trainer), round_seconds()
+        trainer.speed_up()
+        trainer.tally = Tally()
+        ours = round_seconds()
+        host = {
+            "data_wait_share": round(trainer.tally.means()["speed/data_wait_share"], 4),
+            "syncs_per_round": syncs_per_round(trainer),
+            "launches_per_update": launches_per_update(trainer),
+            "is_compiled": bool(trainer.engine.fast),
+        }
         networks, dtype, engine = trainer.task.networks, trainer.engine.dtype, str(trainer.engine)
-    peak = peak_flops(dtype, world.device)
+    peak = peak_flops(dtype, device)
     # bf16 without the hardware for it is many times slower than fp32, and would flatter the ratio.
     padded = plain_round_seconds(networks, recipe, CONTEXT, dtype, None)
-    published = plain_round_seconds(networks, recipe, PUBLISHED_POSITIONS - 1, torch.float32, text_tower(world.device))
+    published = plain_round_seconds(networks, recipe, PUBLISHED_POSITIONS - 1, torch.float32, text_tower(device))
     captions = recipe.map.updates * recipe.train.batch
     return {
         "captions_per_second": round(captions / ours, 1),
         "vs_published": round(published / ours, 2),
         "vs_padded": round(padded / ours, 2),
         "share_of_peak_flops": round(flops / ours / peak, 3),
-        "data_wait_share": round(waited, 4),
+        **host,
+        "loader_rows_per_second": loader_rows_per_second(folder / "loader"),
+        "plain_captions_per_second": round(captions / plain, 1),
+        "plain_vs_padded": round(padded / plain, 2),
+        "plain_share_of_peak_flops": round(flops / plain / peak, 3),
         "gflop_per_caption": round(flops / captions / 1e9, 3),
         "published_captions_per_second": round(captions / published, 2),
         "padded_captions_per_second": round(captions / padded, 2),

@@ -5,9 +5,12 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch import distributed
 
+from benchmarks.overhead import syncs_per_round
 from monge_dist.config.loading import load_recipe
 from monge_dist.config.specs import EngineSpec
 from monge_dist.engines.world import join_world
@@ -24,7 +27,8 @@ def poison_one_update(trainer, world):
 
     def poisoned(rows):
         calls.append(None)
-        return prepare(rows) * (torch.nan if len(calls) == 2 and world.rank == world.size - 1 else 1)
+        is_spoiled = len(calls) == 2 and world.rank == world.size - 1
+        return prepare(rows | {"image": rows["image"] * (torch.nan if is_spoiled else 1)})
 
     stream.prepare = poisoned
 
@@ -40,16 +44,24 @@ def run_job(job, folder, world):
         _,
     ):
         if gain := job.get("gradient_gain"):  # far past the norm at which DeepSpeed clips by default
-            trainer.task = replace(trainer.task, phases=[replace(p, rows=p.rows / gain) for p in trainer.task.phases])
+            trainer.feed.phases = [replace(phase, rows=phase.rows / gain) for phase in trainer.task.phases]
         if job.get("poison"):
             poison_one_update(trainer, world)
-        trainer.run(lambda: world.rank == world.size - 1 and trainer.step == job.get("stop_at"))
+        with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as all_reduce:
+            trainer.run(lambda: world.rank == world.size - 1 and trainer.step + 1 == job.get("stop_at"))
         wrapped = trainer.engine.learners["map"].wrapped
         facts = {
             "ranks": world.size,
             "wrapper": type(wrapped).__name__,
             "zero_stage": wrapped.zero_optimization_stage() if hasattr(wrapped, "zero_optimization_stage") else None,
         }
+        if job.get("watch"):
+            exchanges = [call for call in all_reduce.call_args_list if "group" in call.kwargs]  # DeepSpeed's
+            facts = {
+                "dtypes": sorted({str((call.args or [call.kwargs.get("tensor")])[0].dtype) for call in exchanges}),
+                "in_our_group": all(call.kwargs["group"] is distributed.group.WORLD for call in exchanges),
+                "syncs": syncs_per_round(trainer),
+            }
     if world.is_main:
         (folder / "facts.json").write_text(json.dumps(facts))
 

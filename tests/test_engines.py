@@ -46,6 +46,7 @@ def runs(tmp_path_factory, shards):
     jobs = {f"{e}-{v}": job(*ENGINES[e], **VARIANTS[v]) for e in ENGINES for v in VARIANTS}
     jobs |= {f"{e}-resumed": job(*ENGINES[e], resume=f"{e}-stopped") for e in ENGINES}
     jobs |= {f"{e}-grown": job(*ENGINES[e], resume="single-stopped") for e in ENGINES}
+    jobs |= {f"{e}-watched": job(*ENGINES[e], "engine.precision=bf16", watch=True) for e in ENGINES}
     run_on_ranks(2, jobs, folder)
     for engine in ENGINES:
         alone(f"{engine}-shrunk", resume=f"{engine}-stopped")
@@ -88,6 +89,10 @@ class TestTwoRanks:
     @pytest.mark.parametrize("variant", ["plain", "clipped"])
     def test_matches_one_process(self, runs, engine, variant):
         assert_same_training(runs / f"{engine}-{variant}", runs / f"single-{variant}", 1e-4)
+
+    def test_the_host_waits_once_a_round_and_deepspeed_sends_bf16_in_the_group_with_our_timeout(self, runs, engine):
+        facts = json.loads((runs / f"{engine}-watched" / "facts.json").read_text())
+        assert facts == {"syncs": 1, "dtypes": ["torch.bfloat16"] * (engine != "ddp"), "in_our_group": True}
 
     def test_does_not_clip_unasked(self, runs, engine):
         assert_same_training(runs / f"{engine}-large", runs / "single-large", 1e-4)

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -12,8 +10,8 @@ from monge_dist.config.loading import load_recipe
 from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.costs import cosine
 from monge_dist.core.gaussian import Gaussian, monge_matrix
+from monge_dist.core.layout import Layout
 from monge_dist.core.points import Captions
-from monge_dist.networks.attention import PackedSequences
 from monge_dist.networks.building import vector_network
 from monge_dist.networks.standard import StandardMap, StandardPotential, begin_at, cosine_start
 from monge_dist.networks.transformer import TokenTransformer
@@ -23,9 +21,9 @@ def transformer_and_batch(lengths, layers=2, device="cpu"):
     torch.manual_seed(0)
     spec = NetworkSpec(kind="transformer", width=24, layers=layers, heads=3, head_width=8)
     network = TokenTransformer(spec, 10, 12, 5).to(device)
-    batch = Captions(
-        torch.randn(len(lengths), 12).to(device), torch.randn(sum(lengths), 10).to(device), np.array(lengths)
-    )
+    layout = Layout.of(np.array(lengths), spare=1)
+    parts = torch.randn(len(lengths), 12), torch.randn(*layout.starts.shape, 10), layout.starts, layout.lasts
+    batch = Captions(*(torch.as_tensor(part, device=device) for part in parts))
     return network, batch
 
 
@@ -43,31 +41,9 @@ def test_packed_transformer_matches_padded(lengths, layers):
     torch.testing.assert_close(output_and_gradient(network, batch), expected, rtol=1e-4, atol=1e-6)
 
 
-def test_flash_attention_gets_arguments_that_mean_the_same():
-    def documented_meaning(query, key, value, query_bounds, key_bounds, most_queries, most_keys, window_size=(-1, -1)):
-        assert query_bounds.dtype == key_bounds.dtype == torch.int32
-        assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
-        pieces = [
-            part.split(b.diff().tolist()) for part, b in ((query, query_bounds), (key, key_bounds), (value, key_bounds))
-        ]
-        results = [
-            functional.scaled_dot_product_attention(*(t.transpose(0, 1) for t in qkv), is_causal=window_size == (-1, 0))
-            for qkv in zip(*pieces, strict=True)
-        ]
-        return torch.cat(results, dim=1).transpose(0, 1)
-
-    network, batch = transformer_and_batch([5, 2, 9, 2])
-    expected = network(batch)
-    with (
-        mock.patch("monge_dist.networks.attention.varlen_attn", documented_meaning),
-        mock.patch.object(PackedSequences, "attend", PackedSequences.attend_in_one_kernel),
-    ):
-        torch.testing.assert_close(network(batch), expected)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_flash_attention_matches_padded(dtype):
+def test_half_precision_on_a_gpu_matches_padded(dtype):
     network, batch = transformer_and_batch([5, 77, 2, 9, 2, 30], device="cuda")
     with torch.autocast("cuda", dtype):
         found = output_and_gradient(network, batch)

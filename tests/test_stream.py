@@ -179,8 +179,8 @@ def test_batches_from_sorted_shards_have_the_overall_mix(tmp_path):
 
 def test_noise_is_gaussian_and_a_function_of_the_position():
     noise = PositionNoise(8, (0,), torch.device("cpu"))
-    values = noise(np.arange(50_000))
-    assert torch.equal(noise(np.array([49_999, 3])), values[[49_999, 3]])
+    values = noise(torch.from_numpy(noise.offsets(np.arange(50_000))))
+    assert torch.equal(noise(torch.from_numpy(noise.offsets(np.array([49_999, 3])))), values[[49_999, 3]])
     neighbours = torch.cat([values[1:], values[:-1]], dim=1)
     torch.testing.assert_close(neighbours.T.cov(), torch.eye(16), atol=0.03, rtol=0)
 

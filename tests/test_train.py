@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import tomllib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import monge_dist
 from monge_dist.config.loading import load_recipe, to_toml
 from monge_dist.config.signals import STOPPED_EXIT_CODE
+from monge_dist.config.specs import TrainSpec
+from monge_dist.data.shard_reader import ShardSet
+from monge_dist.run.export import ExportedMap
 from monge_dist.run.folder import RunFolder
+from monge_dist.tasks.text_to_image.captions import CaptionReader
+from monge_dist.training.schedule import lr_factor
 from tests.support import ON_CPU, PROGRAM, ROOT, last_checkpoint, relative_error, run_process, tiny
 
 
@@ -32,13 +38,50 @@ def test_a_run_leaves_its_recipe_curves_and_averaged_map(train, tmp_path):
     curves = EventAccumulator(str(run / "tensorboard")).Reload()
     assert set(curves.Tags()["scalars"]) >= {
         *("map/loss", "potential/loss", "map/cost", "held_out/cosine", "held_out/recall_at_1", "held_out/energy"),
-        *("speed/samples_per_second", "speed/data_wait_share"),
+        *("speed/samples_per_second", "speed/data_wait_share", "speed/seconds_left"),
+        *("map/lr", "potential/lr", "map/gradient_norm", "potential/gradient_norm"),
     }
+    rates = [0.002 * lr_factor(TrainSpec(), (step + 0.5) / 4) for step in (2, 3)]
+    assert curves.Scalars("map/lr")[1].value == pytest.approx(np.mean(rates))
     assert [point.step for point in curves.Scalars("map/loss")] == [2, 4]
     state = last_checkpoint(run)
     exported = {f"average.map.{name}": value for name, value in monge_dist.load(run).state_dict().items()}
     assert relative_error(exported, state, "average.map.") == 0
     assert not torch.equal(state["average.map.network.query"], state["engine.map.weights.network.query"])
+
+
+def test_log_lines_have_the_rates_the_norms_and_the_time_left(train, monkeypatch):
+    monkeypatch.setattr("monge_dist.training.monitor._SECONDS_BETWEEN_LINES", 0)
+    line = next(line for line in train("log.every=2").splitlines() if line.startswith("step 2 (50%, "))
+    assert all(word in line for word in (" left)", "map/lr=", "potential/gradient_norm="))
+
+
+@pytest.mark.parametrize(
+    ("broken", "warning"),
+    [
+        ("monge_dist.tasks.text_to_image.job.PairedScorer", "going on without them from now on"),
+        ("monge_dist.tasks.text_to_image.job.Game", ""),
+        ("torch.utils.tensorboard.SummaryWriter", "cannot write the curves"),
+        ("torch.utils.tensorboard.SummaryWriter.add_scalar", "cannot write the curves"),
+    ],
+)
+def test_a_failure_in_scoring_or_logging_changes_nothing_else(train, tmp_path, broken, warning):
+    train("log.score_every=1", out="sound")
+    with mock.patch(broken, side_effect=RuntimeError("out of order")) as failing:
+        output = train("log.score_every=1")
+    assert 0 < failing.call_count <= 3
+    assert warning in output
+    found, expected = monge_dist.load(tmp_path / "run"), monge_dist.load(tmp_path / "sound")
+    assert "out of order" in output + str(found.report)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_a_decoder_that_fails_to_load_costs_the_pictures_alone(cli, tmp_path):
+    with mock.patch("monge_dist.tasks.text_to_image.job.Gallery", side_effect=OSError("no weights")):
+        output = cli("train", "demo", "--out", tmp_path, "train.steps=2", "engine.kind=single")
+    assert "the pictures of step 2 failed (OSError: no weights)" in output
+    assert "held_out/cosine" in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()["scalars"]
+    assert (tmp_path / "map.safetensors").exists()
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "soap"])
@@ -138,7 +181,6 @@ def test_shipped_recipes_parse(recipe):
 
 
 def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
-    from monge_dist.data.shard_reader import ShardSet
     from monge_dist.evaluation.metrics import PairedScorer
 
     train("map.kind=mlp")
@@ -158,6 +200,19 @@ def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
     np.save(tmp_path / "x.npy", pairs["text"][:, 1:])
     assert "15 columns" in cli("apply", run, tmp_path / "x.npy", "--out", tmp_path / "z.npy", fails=True)
     assert "overwrite" in cli("apply", run, shards, "--out", run / "map.safetensors", fails=True)
+
+
+def test_a_token_map_trained_in_bf16_runs_on_a_cpu_without_it_and_in_any_precision(train, shards, tmp_path):
+    train("engine.precision=bf16", "map.lr=0.01")
+    old_cpu = ON_CPU | {"ONEDNN_MAX_CPU_ISA": "SSE41", "ATEN_CPU_CAPABILITY": "default"}
+    run_process(*PROGRAM, "apply", tmp_path / "run", shards, "--out", tmp_path / "y.npy", env=old_cpu)
+    expected, exported = torch.from_numpy(np.load(tmp_path / "y.npy")), ExportedMap(tmp_path / "run")
+    pairs = ShardSet(str(shards)).part("test").read_block(0)
+    points = CaptionReader(exported.description, torch.device("cpu")).points(pairs)
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.float64, 1e-5), (torch.bfloat16, 0.03)):
+        assert (exported.module.to(dtype)(points) - expected).norm() < tolerance * expected.norm()
+    with pytest.raises(monge_dist.MongeError, match="reads token encodings"):
+        exported.module(points.pooled)
 
 
 def test_ctrl_c_saves_on_all_ranks_and_the_same_command_resumes(shards, tmp_path):

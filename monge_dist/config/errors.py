@@ -18,6 +18,12 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?'\"]*)\?[^\s='\"]*=[^\s'\"]*", r"\1", text)
 
 
+def describe(error: Exception) -> str:
+    """In one line, for a failure that does not end the command."""
+    kind = [] if isinstance(error, MongeError) else [f"{type(error).__name__}:"]
+    return redact(" ".join([*kind, *str(error).strip().splitlines()[:2]]))[:400]
+
+
 def suggestion(word: str, choices: list[str]) -> str:
     close = get_close_matches(word, choices, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"

@@ -11,7 +11,7 @@ def default_device() -> torch.device:
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Through pinned memory, so that the host does not wait for the device."""
     tensor = torch.from_numpy(np.require(values, requirements="W"))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def has_bf16(device: torch.device) -> bool:

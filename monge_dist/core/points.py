@@ -1,16 +1,17 @@
 """A batch of points: plain vectors, or captions with their token encodings."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Captions:
-    pooled: Tensor  # [rows, width]
-    tokens: Tensor  # [sum of lengths, token width], the captions end to end
-    lengths: np.ndarray  # [rows]; on the host, so that laying out a batch never waits for the device
+class Captions(NamedTuple):
+    """Laid out as `core/layout.py` describes, with one spare place after each caption's tokens."""
+
+    pooled: Tensor  # [captions, width]
+    tokens: Tensor  # [rows, length, token width]
+    starts: Tensor  # [rows, length]
+    lasts: Tensor  # [captions]: the spare places
 
 
 Points = Tensor | Captions
@@ -22,4 +23,4 @@ def vectors(points: Points) -> Tensor:
 
 
 def with_vectors(points: Points, values: Tensor) -> Points:
-    return replace(points, pooled=values) if isinstance(points, Captions) else values
+    return Captions(values, *points[1:]) if isinstance(points, Captions) else values

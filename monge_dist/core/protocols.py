@@ -1,7 +1,7 @@
 """The contracts between the training loop and what plugs into it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,12 +9,19 @@ from torch import Tensor, nn
 
 from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.damage import SkipBudget
+from monge_dist.core.layout import HostArrays
 
 Cost = Callable[[Tensor, Tensor], Tensor]
 """c(x, y) for each row: [B, n], [B, m] -> [B], never reduced."""
 
 Loss = Callable[[Any], dict[str, Tensor]]
 """Values for each row of a batch, [B] each. The mean of `loss` is minimised, and the means of all are logged."""
+
+Piece = tuple[dict[str, Tensor], ...]
+"""A rank's share of an update, or a part of that: each stream's arrays, on the device."""
+
+Score = Callable[[nn.Module], dict[str, Any]]
+"""Numbers and pictures of a map, by name."""
 
 
 class Stateful(Protocol):
@@ -30,13 +37,17 @@ class Stream(Stateful, Protocol):
     def batch(self) -> int:
         """Rows in a batch, over all ranks."""
 
-    def draw(self, batches: int = 1) -> Sequence[Any]:
+    @property
+    def finish(self) -> Callable[[dict[str, Tensor]], Any]:
+        """Makes a batch of the drawn arrays, once they are on the device."""
+
+    def draw(self, batches: int = 1) -> Sequence[HostArrays]:
         """This rank's share of the next batches, in pieces for gradient accumulation."""
 
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Phase:
     """Some updates of one network. An objective is a sequence of phases, and a round runs each once."""
 
@@ -44,8 +55,8 @@ class Phase:
     updates: int
     lr: float  # at its peak
     rows: int  # in each update, over all ranks
-    draw: Callable[[], Sequence[Any]]
-    loss: Loss
+    draw: Callable[[], Sequence[tuple[HostArrays, ...]]]
+    loss: Loss  # of a `Piece`
 
     @staticmethod
     def of(network: str, spec: NetworkSpec, streams: Sequence[Stream], loss: Loss) -> "Phase":
@@ -54,7 +65,12 @@ class Phase:
         def draw() -> list[tuple]:
             return list(zip(*(stream.draw(spec.batches) for stream in streams), strict=True))
 
-        return Phase(network, spec.updates, spec.lr, spec.batches * streams[0].batch, draw, loss)
+        finishers = [stream.finish for stream in streams]
+
+        def piece_loss(piece: Piece) -> dict[str, Tensor]:
+            return loss(tuple(finish(tensors) for finish, tensors in zip(finishers, piece, strict=True)))
+
+        return Phase(network, spec.updates, spec.lr, spec.batches * streams[0].batch, draw, piece_loss)
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,7 @@ class Task:
     networks: dict[str, nn.Module]
     phases: Sequence[Phase]
     streams: dict[str, Stream]
-    score: Callable[[nn.Module], dict[str, Any]] | None = None  # numbers and pictures; only ever logged
+    scores: Mapping[str, Score] = field(default_factory=dict)  # only ever logged
     judge: Callable[[nn.ModuleDict], Verdict] | None = None  # chooses the weights to keep, on the main rank
     skip_budget: SkipBudget = field(default_factory=SkipBudget)
+    is_static: bool = False  # its losses are pure tensor operations, so they can be compiled and replayed

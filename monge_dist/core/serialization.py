@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monge_dist.config.errors import MongeError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _METADATA_KEY = "monge_dist"
 _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
     "checkpoint": {
@@ -21,6 +21,15 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
     },
     "map": {},
 }
+
+
+def host_copy(state: Any) -> Any:
+    """A deep copy that takes no room on the device."""
+    if isinstance(state, Tensor):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, dict):
+        return {key: host_copy(item) for key, item in state.items()}
+    return list(map(host_copy, state)) if isinstance(state, list | tuple) else state
 
 
 def serialize(kind: str, state: dict[str, Any]) -> bytes:

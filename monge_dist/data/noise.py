@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monge_dist.core.hardware import on_device
 from monge_dist.core.hashing import scrambled
 
 _TABLE_BITS = 22
@@ -22,8 +21,12 @@ class PositionNoise:
         random = np.random.default_rng(seed)
         self.salt = int(random.integers(2**63, dtype=np.uint64))
         table = torch.from_numpy(random.standard_normal(2**_TABLE_BITS + width, dtype=np.float32))
-        self.rows = table.to(device).unfold(0, width, 1)
+        self.table, self.width = table.to(device), width
 
-    def __call__(self, positions: np.ndarray) -> Tensor:
-        offsets = scrambled(positions, self.salt) >> np.uint64(64 - _TABLE_BITS)
-        return self.rows.index_select(0, on_device(offsets.astype(np.int64), self.rows.device))
+    def offsets(self, positions: np.ndarray) -> np.ndarray:
+        return (scrambled(positions, self.salt) >> np.uint64(64 - _TABLE_BITS)).astype(np.int64)
+
+    def __call__(self, offsets: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # it might give the overlapping rows a memory of their own: many gigabytes
+            return self.table[offsets[:, None] + torch.arange(self.width, device=offsets.device)]
+        return self.table.unfold(0, self.width, 1).index_select(0, offsets)

@@ -1,7 +1,6 @@
 """One network with its optimiser: in one process, or under DDP."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,82 +8,93 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from monge_dist.config.recipe import Recipe
-from monge_dist.config.specs import OptimizerSpec
+from monge_dist.engines.flat_weights import FlatWeights
+from monge_dist.engines.optimizers import FlatAdamW, build_optimizer
 from monge_dist.engines.step_guard import StepGuard
 from monge_dist.engines.world import World
 
-_LARGEST_PRECONDITIONER = 400  # a longer side of a matrix would cost more than the batch does
 
+class GivenGradient(nn.Module):
+    """What DDP and DeepSpeed wrap: a loss whose gradient has been computed already.
 
-def build_optimizer(parameters: Iterable[nn.Parameter], spec: OptimizerSpec) -> torch.optim.Optimizer:
-    if spec.kind == "soap":
-        from pytorch_optimizer import SOAP
-
-        return SOAP(
-            parameters,
-            betas=spec.betas,
-            weight_decay=spec.weight_decay,
-            precondition_frequency=20,
-            max_precondition_dim=_LARGEST_PRECONDITIONER,
-            eps=1e-20,
-        )
-    return torch.optim.AdamW(parameters, betas=spec.betas, weight_decay=spec.weight_decay, fused=True)
-
-
-class WholeLoss(nn.Module):
-    """Owns the network that is being trained, and computes the whole loss as its forward pass.
-
-    DDP and DeepSpeed wrap this module. They see one forward call per backward call, and a loss only ever calls bare
-    networks: going through the other network's DeepSpeed engine gives wrong gradients at ZeRO 1.
+    So the networks and their losses run, compile and replay in the same way under every engine.
     """
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], gradients: Sequence[Tensor]) -> None:
         super().__init__()
-        self.network = network
+        self.trained, self.gradients = nn.ParameterList(parameters), gradients
 
-    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        return compute()
+    def forward(self) -> Tensor:
+        return _HandOver.apply(self.gradients, *self.trained)
+
+
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gradients: Sequence[Tensor], *_: Tensor) -> Tensor:
+        context.gradients = gradients
+        return gradients[0].new_empty(())
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(gradient.detach() for gradient in context.gradients)  # autograd would copy the originals
 
 
 class Learner:
     def __init__(self, network: nn.Module, recipe: Recipe, dtype: torch.dtype, world: World) -> None:
-        self.network = network
-        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        self.optimizer = build_optimizer(self.parameters, recipe.optimizer)
-        sum_shards = world.sum if recipe.engine.zero_stage else lambda whole: whole
-        self.guard = StepGuard(self.optimizer, recipe.optimizer.clip, dtype == torch.float16, sum_shards)
-        self.wrapped: Any = WholeLoss(network)
+        self.network, self.world = network, world
+        self.shards = world.size if recipe.engine.zero_stage else 1
+        self.weights = weights = FlatWeights(network, self.shards)
+        sum_shards = world.sum if self.shards > 1 else lambda whole: whole
+        self.guard = StepGuard(recipe.optimizer.clip, dtype == torch.float16, sum_shards, world.device)
+        self.optimizer = build_optimizer(weights, recipe.optimizer, self.guard)
+        self.trained = list(self.optimizer.param_groups[0]["params"])
+        self.gradients = [weights.gradient] if isinstance(self.optimizer, FlatAdamW) else weights.gradients
+        self.wrapped: Any = None
 
-    def learn(self, compute_loss: Callable[[], Tensor], last_piece: bool) -> None:
-        """Add one piece's gradient, and step after the last."""
-        with nullcontext() if last_piece else self._without_communication():
-            self.wrapped(compute_loss).backward(inputs=self.parameters)
-        if last_piece:
-            self.optimizer.step()
-            for parameter in self.parameters:
-                parameter.grad = None
+    def step(self) -> None:
+        """Average `weights.gradient` over the ranks, and apply it."""
+        self.hand_over()
+        self.optimizer.step()
+
+    def hand_over(self) -> None:
+        for parameter, gradient in zip(self.trained, self.gradients, strict=True):
+            parameter.grad = gradient
 
     def optimizer_state(self) -> dict[str, Any]:
         """In the layout of an optimiser that holds every parameter whole."""
+        if isinstance(self.optimizer, FlatAdamW):
+            return self.optimizer.whole_state(self._join_shards)
         return self.optimizer.state_dict()
 
     def load_state(self, weights: dict[str, Tensor], optimizer_state: dict[str, Any]) -> None:
         self.network.load_state_dict(weights)
-        self.optimizer.load_state_dict(optimizer_state)
+        if isinstance(self.optimizer, FlatAdamW):
+            self.optimizer.shard.detach().copy_(self._own_shard(self.weights.vector.detach()))  # ZeRO's is a copy
+            self.optimizer.load_whole_state(optimizer_state, self._own_shard)
+        else:
+            self.optimizer.load_state_dict(optimizer_state)
 
-    def _without_communication(self) -> AbstractContextManager:
-        return nullcontext()
+    def _own_shard(self, vector: Tensor) -> Tensor:
+        return vector.view(self.shards, -1)[self.world.rank % self.shards]
+
+    def _join_shards(self, shard: Tensor) -> Tensor:
+        if self.shards == 1:
+            return shard
+        vector = torch.zeros_like(self.weights.gradient)
+        self._own_shard(vector).copy_(shard)
+        return self.world.sum(vector)
 
 
 class DdpLearner(Learner):
     def __init__(self, network: nn.Module, recipe: Recipe, dtype: torch.dtype, world: World) -> None:
         super().__init__(network, recipe, dtype, world)
-        # The parameters alone, or DDP would send the constant buffers again before every update.
-        self.wrapped = DistributedDataParallel(WholeLoss(nn.ParameterList(self.parameters)))
+        self.wrapped = DistributedDataParallel(GivenGradient(self.trained, self.gradients))
         # DDP regroups its buckets after the first backward pass, and the grouping decides how the sums round. An idle
         # pass settles it now, so that a resumed run adds as the unbroken one does.
-        self.wrapped(lambda: sum(parameter.sum() for parameter in self.parameters)).backward()
-        network.zero_grad()
+        self.wrapped().backward()
 
-    def _without_communication(self) -> AbstractContextManager:
-        return self.wrapped.no_sync()
+    def step(self) -> None:
+        for parameter in self.trained:
+            parameter.grad = None
+        self.wrapped().backward()
+        self.optimizer.step()

@@ -56,7 +56,7 @@ class _RoundedProducts(TorchFunctionMode):
         self.dtype = dtype
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in (functional.linear, functional.scaled_dot_product_attention) and torch.is_autocast_enabled("cpu"):
+        if func in (functional.linear, torch.bmm) and torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return func(*map(self._round, args), **kwargs or {}).to(self.dtype)
         return func(*args, **kwargs or {})

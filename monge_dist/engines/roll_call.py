@@ -3,7 +3,8 @@
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from torch import distributed
 
@@ -19,6 +20,7 @@ class RollCall:
     def __init__(self, store: distributed.Store, rank: int, size: int, timeout: float) -> None:
         self.store, self.rank, self.size, self.timeout = distributed.PrefixStore("roll", store), rank, size, timeout
         self.reached = 0
+        self.grace = 0.0
         self.closed = threading.Event()
         self.store.set(f"host/{rank}", socket.gethostname())
         self.first_host = self.store.get("host/0").decode()
@@ -30,6 +32,15 @@ class RollCall:
     def close(self) -> None:
         self.closed.set()
         self.threads[0].join(ANSWER_SECONDS)
+
+    @contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """So much longer, for work that is known to be slow."""
+        self.grace = seconds
+        try:
+            yield
+        finally:
+            self.reached, self.grace = self.reached + 1, 0
 
     def find_culprits(self) -> str:
         found: list[str] = []
@@ -69,5 +80,5 @@ class RollCall:
         while not self.closed.wait(_POLL_SECONDS):
             # Counted, not read off the clock, so that a job that Slurm suspends is not taken for a hung one.
             seen, waited = self.reached, waited + _POLL_SECONDS if seen == self.reached else 0
-            if waited > self.timeout:
+            if waited > self.timeout + self.grace:
                 abort(f"no progress for {self.timeout:g} s (engine.timeout): {self.find_culprits()}")

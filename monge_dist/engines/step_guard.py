@@ -15,52 +15,40 @@ _GROWTH_INTERVAL = 2000
 
 
 class StepGuard:
-    """Takes the place of the optimiser's `step`, so that it sees the gradient after the ranks have averaged it."""
+    """All its state stays on the device, so that the host can run ahead."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, clip: float, scale_loss: bool, sum_shards: Callable[[Tensor], Tensor]
+        self, clip: float, scale_loss: bool, sum_shards: Callable[[Tensor], Tensor], device: torch.device
     ) -> None:
-        self.optimizer, self.clip, self.scale_loss, self.sum_shards = optimizer, clip, scale_loss, sum_shards
-        self.scale = _FIRST_SCALE if scale_loss else 1.0
-        self.steps_since_overflow = 0
-        self.is_refused: Tensor | bool = True
-        self.unguarded_step = optimizer.step
-        optimizer.step = self._step  # type: ignore[method-assign, assignment]
+        self.clip, self.scale_loss, self.sum_shards = clip, scale_loss, sum_shards
+        self.scale = torch.full((), _FIRST_SCALE if scale_loss else 1.0, device=device)
+        self.steps_since_overflow = torch.zeros((), dtype=torch.int64, device=device)
+        self.findings: dict[str, Tensor] = {}
 
-    def finish_update(self) -> Tensor | bool:
-        """Adapt the loss scale. Returns whether the update was lost to a fault, which an overflow is not.
+    def examine(self, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Of the ranks' mean gradient, or this rank's shard of it: what to divide it by, and 1.0 if it is not finite.
 
-        Unless the loss is scaled, the answer stays on the device, so that the host can run ahead.
+        `findings` gets its norm, and whether the update is lost to a fault, which an overflow of the scale is not.
         """
-        is_refused, self.is_refused = self.is_refused, True
-        if not self.scale_loss or (is_refused and self.scale <= 1):
-            return is_refused
-        stepped = not is_refused
-        self.steps_since_overflow = self.steps_since_overflow + 1 if stepped else 0
-        if not stepped:
-            self.scale /= 2
-        elif self.steps_since_overflow % _GROWTH_INTERVAL == 0:
-            self.scale *= 2
-        return False
+        norm = self.sum_shards(gradient.dot(gradient)).sqrt()
+        refused = (norm - norm).nan_to_num(1.0)
+        divisor = (norm / self.clip).maximum(self.scale) if self.clip else None
+        if not self.scale_loss:
+            self.findings = {"gradient_norm": norm, "is_fault": refused}
+            return divisor, refused
+        scale = self.scale.clone()
+        self.findings = {"gradient_norm": norm / scale, "is_fault": refused * (scale <= 1)}
+        self.steps_since_overflow.add_(1).mul_(refused == 0)
+        grown = torch.where(self.steps_since_overflow % _GROWTH_INTERVAL == 0, 2 * scale, scale)
+        self.scale.copy_(torch.where(refused == 0, grown, (scale / 2).clamp(min=1)))
+        return scale if divisor is None else divisor, refused
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "steps_since_overflow": self.steps_since_overflow} if self.scale_loss else {}
+        if not self.scale_loss:
+            return {}
+        return {"scale": float(self.scale), "steps_since_overflow": int(self.steps_since_overflow)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scale_loss and state:
-            self.scale, self.steps_since_overflow = state["scale"], state["steps_since_overflow"]
-
-    def _step(self) -> None:
-        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = self.sum_shards(torch.nn.utils.get_total_norm(gradients).square()).sqrt() / self.scale
-        self.is_refused = ~norm.isfinite()
-        divisor = None
-        if self.clip or self.scale_loss:
-            divisor = self.scale * (norm / self.clip).clamp(min=1) if self.clip else torch.full_like(norm, self.scale)
-        if self.optimizer.defaults.get("fused"):  # it divides and refuses by itself, as it does for torch's GradScaler
-            vars(self.optimizer).update(grad_scale=divisor, found_inf=self.is_refused.float())
-        elif self.is_refused:
-            return
-        elif divisor is not None:
-            torch._foreach_div_(gradients, divisor)
-        self.unguarded_step()
+            self.scale.fill_(state["scale"])
+            self.steps_since_overflow.fill_(state["steps_since_overflow"])

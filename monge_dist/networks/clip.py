@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError, suggestion
-from monge_dist.core.hardware import default_device, has_bf16, on_device
-from monge_dist.core.ragged import Ragged, Rows, segment_indices
-from monge_dist.networks.attention import PackedSequences
+from monge_dist.core.hardware import default_device, has_bf16
+from monge_dist.core.layout import Layout
+from monge_dist.core.ragged import Ragged, Rows, concatenate
+from monge_dist.networks.attention import sequence_places, visible_places
 
 _TOKENS_PER_CALL = {"cpu": 2048, "cuda": 65536}
 _IMAGES_PER_CALL = {"cpu": 16, "cuda": 256}  # on a CPU, few enough for the activations to stay in its cache
@@ -51,7 +52,11 @@ def embedding_width(clip: ClipId) -> int:
 def token_width(clip: ClipId) -> int:
     with _loading(clip):
         width = open_clip.get_model_config(clip.name)["text_cfg"].get("width")
-    return width or ClipEncoder(clip).run_text_tower(Ragged(np.ones((1, 1), np.int32), np.ones(1, int)))[0].shape[1]
+    if width:
+        return width
+    tokens = ClipEncoder(clip).encode_captions([""])["tokens"]
+    assert isinstance(tokens, Ragged)
+    return tokens.values.shape[1]
 
 
 @contextmanager
@@ -71,6 +76,11 @@ class ClipEncoder:
             )
             self.tokenizer = open_clip.get_tokenizer(clip.name)
         self.model.eval().requires_grad_(False)
+        blank = self.tokenizer([""])[0]
+        self.context, self.padding = len(blank), int(blank[-1])
+        # fp16 is what the shards store, and what CLIP was trained in.
+        self.narrow_type = torch.float16 if self.device.type == "cuda" else torch.bfloat16
+        self.is_narrow = self.device.type == "cuda" or has_bf16(self.device)
         # In a causal tower that pools at the end token, what follows that token changes nothing.
         self.is_causal = (
             isinstance(self.model, open_clip.CLIP)
@@ -93,7 +103,7 @@ class ClipEncoder:
         if self.is_causal:  # id 0 pads, but it also occurs inside captions
             lengths = ids.argmax(axis=1) + 1
         else:
-            lengths = ((ids != int(self._blank()[-1])) * np.arange(1, ids.shape[1] + 1)).max(axis=1).clip(min=1)
+            lengths = ((ids != self.padding) * np.arange(1, ids.shape[1] + 1)).max(axis=1).clip(min=1)
         real = ids[np.arange(ids.shape[1]) < lengths[:, None]].astype(np.int32)
         return Ragged(real[:, None], lengths), int((lengths == ids.shape[1]).sum())
 
@@ -101,56 +111,60 @@ class ClipEncoder:
         return self.encode_ids(self.tokenize(captions)[0])
 
     def encode_ids(self, ids: Ragged) -> Rows:
-        tokens, pooled = self.run_text_tower(ids)
-        return {"text": _stored(pooled), "tokens": Ragged(_stored(tokens), ids.lengths)}
-
-    @torch.no_grad()
-    def run_text_tower(self, ids: Ragged) -> tuple[Tensor, Tensor]:
-        """The token encodings, end to end, and the pooled embeddings. Both are in fp16, as shards hold them."""
-        order = np.argsort(ids.lengths, kind="stable")
-        ascending, run = ids[order], self._run_packed if self.is_causal else self._run_padded
-        work = ascending.lengths if self.is_causal else np.full(len(ids), len(self._blank()))
+        work = ids.lengths if self.is_causal else np.full(len(ids), self.context)
         calls = np.cumsum(work) // _TOKENS_PER_CALL[self.device.type]
-        with self._autocast():
-            found = [run(ascending[np.flatnonzero(calls == call)]) for call in np.unique(calls)]
-        tokens, pooled = (torch.cat(pieces).half() for pieces in zip(*found, strict=True))
-        back = np.argsort(order)
-        positions = segment_indices(ascending.starts[back], ids.lengths)
-        return tokens[on_device(positions, self.device)], pooled[on_device(back, self.device)]
+        return concatenate([self._encode_at_once(ids[np.flatnonzero(calls == call)]) for call in np.unique(calls)])
 
-    def _run_packed(self, ids: Ragged) -> tuple[Tensor, Tensor]:
+    def _encode_at_once(self, ids: Ragged) -> Rows:
+        layout = Layout.of(ids.lengths)
+        grid = np.zeros(layout.starts.shape, np.int32)
+        grid.flat[layout.places] = ids.values[:, 0]
+        tokens, pooled = self.run_text_tower(
+            *(torch.from_numpy(array).to(self.device) for array in (grid, layout.starts, layout.lasts))
+        )
+        encodings = _stored(tokens.flatten(0, 1))[layout.places]
+        return {"text": _stored(pooled), "tokens": Ragged(encodings, ids.lengths)}
+
+    def run_text_tower(self, ids: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """For a grid of ids, whose captions have their end tokens at `ends`: a grid of encodings, and the pooled ones.
+
+        Both are in fp16, as shards hold them.
+        """
+        with torch.no_grad(), self._autocast():
+            tokens, pooled = (self._run_packed if self.is_causal else self._run_padded)(ids, starts, ends)
+        return tokens.half(), pooled.half()
+
+    def _run_packed(self, ids: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """By hand, because open_clip's own entry points insist on the full context length."""
-        model, sequences = self.model, PackedSequences(ids.lengths, self.device)
-        steps = on_device(segment_indices(np.zeros_like(ids.lengths), ids.lengths), self.device)
-        hidden = model.token_embedding(on_device(ids.values[:, 0], self.device)) + model.positional_embedding[steps]
+        model, visible = self.model, visible_places(starts)[:, None]
+        steps = (torch.arange(starts.shape[1], device=starts.device) - starts).clamp(max=self.context - 1)
+        hidden = model.token_embedding(ids) + model.positional_embedding[steps]
         for block in model.transformer.resblocks:
             projected = functional.linear(block.ln_1(hidden), block.attn.in_proj_weight, block.attn.in_proj_bias)
-            query, key, value = projected.unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
-            hidden = hidden + block.ls_1(block.attn.out_proj(sequences.attend(query, key, value).flatten(1)))
+            query, key, value = projected.unflatten(2, (3, block.attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
+            attended = functional.scaled_dot_product_attention(query, key, value, visible)
+            hidden = hidden + block.ls_1(block.attn.out_proj(attended.transpose(1, 2).flatten(2)))
             hidden = hidden + block.ls_2(block.mlp(block.ln_2(hidden)))
         tokens = model.ln_final(hidden)
-        pooled, projection = tokens[sequences.last_positions], model.text_projection
+        pooled, projection = tokens.flatten(0, 1)[ends], model.text_projection
         if projection is not None:
             pooled = projection(pooled) if callable(projection) else pooled @ projection
         return tokens, pooled
 
-    def _run_padded(self, ids: Ragged) -> tuple[Tensor, Tensor]:
-        blank = self._blank()
-        real = torch.arange(len(blank)) < torch.from_numpy(ids.lengths)[:, None]
-        padded = blank[-1].expand(real.shape).masked_scatter(real, torch.from_numpy(ids.values).long())
+    def _run_padded(self, ids: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        places, is_own = sequence_places(starts, ends, self.context)
         output = self.model.forward_intermediates(
-            text=padded.to(self.device), text_indices=1, normalize=False, normalize_intermediates=True
+            text=ids.flatten()[places].long().where(is_own, self.padding),
+            text_indices=1,
+            normalize=False,
+            normalize_intermediates=True,
         )
-        return output["text_intermediates"][0][:, : len(blank)][real.to(self.device)], output["text_features"]
-
-    def _blank(self) -> Tensor:
-        return self.tokenizer([""])[0]
+        padded = output["text_intermediates"][0][:, : self.context].where(is_own[..., None], 0).flatten(0, 1)
+        tokens = padded.new_zeros(ids.numel(), padded.shape[1]).index_add(0, places.flatten(), padded)
+        return tokens.unflatten(0, ids.shape), output["text_features"]
 
     def _autocast(self) -> torch.autocast:
-        # fp16 is what the shards store, and what CLIP was trained in.
-        if self.device.type == "cuda":
-            return torch.autocast("cuda", torch.float16)
-        return torch.autocast("cpu", torch.bfloat16, enabled=has_bf16(self.device))
+        return torch.autocast(self.device.type, self.narrow_type, enabled=self.is_narrow)
 
 
 def _stored(values: Tensor) -> np.ndarray:

@@ -20,6 +20,14 @@ def projection(inputs: int, outputs: int) -> nn.Module:
     return nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs)
 
 
+def apply_both(first: nn.Linear, second: nn.Linear, x: Tensor) -> tuple[Tensor, ...]:
+    """Two layers without biases. Compiled, they are one product; otherwise joining and splitting would cost copies."""
+    if not torch.compiler.is_compiling():
+        return first(x), second(x)
+    both = functional.linear(x, torch.cat([first.weight, second.weight]))
+    return torch.split(both, [first.out_features, second.out_features], dim=-1)
+
+
 def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
     hidden = [part for layer in range(layers) for part in (nn.Linear(width if layer else inputs, width), nn.GELU())]
     return nn.Sequential(*hidden, output_layer(width, outputs))
@@ -74,14 +82,13 @@ class GatedBlock(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        # Two layers, not one of twice the width: splitting its output costs a copy in the backward pass.
         self.gate = nn.Linear(width, inner, bias=False)
         self.up = nn.Linear(width, inner, bias=False)
         self.down = nn.Linear(inner, width, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        normed = self.norm(hidden)
-        return hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+        gate, up = apply_both(self.gate, self.up, self.norm(hidden))
+        return hidden + self.down(functional.silu(gate) * up)
 
 
 def gated_network(inputs: int, outputs: int, width: int, layers: int, inner: int) -> nn.Sequential:

@@ -61,7 +61,9 @@ class MonotoneNetwork(nn.Module):
         return x + step
 
     def _linear(self) -> Tensor:
-        return self.root.T @ self.root + _LEAST_SLOPE * torch.eye(len(self.root)).to(self.root)
+        return self.root.T @ self.root + _LEAST_SLOPE * torch.eye(
+            len(self.root), dtype=self.root.dtype, device=self.root.device
+        )
 
 
 class CascadedMGN(MonotoneNetwork):

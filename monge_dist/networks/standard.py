@@ -20,6 +20,12 @@ def as_floats(values: Tensor) -> Tensor:
     return values if values.dtype == torch.float64 else values.float()
 
 
+def _accept_scalar_norm(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: object) -> None:
+    """As files of format versions 1 and 2 hold it."""
+    if (key := f"{prefix}norm") in state:
+        state[key] = state[key].reshape(1)
+
+
 class Units(nn.Module):
     """Between one side's own units and standard ones. On the sphere only a point's direction counts."""
 
@@ -32,7 +38,9 @@ class Units(nn.Module):
         self.on_sphere = on_sphere
         self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(width, dtype=torch.float64))
-        self.register_buffer("norm", torch.ones((), dtype=torch.float64))
+        # Not a scalar: the compiler would take one for a Python number, and read it before every call.
+        self.register_buffer("norm", torch.ones(1, dtype=torch.float64))
+        self.register_load_state_dict_pre_hook(_accept_scalar_norm)
 
     def match(self, moments: Gaussian, norm: float = 1) -> None:
         """On the sphere, `moments` are of the unit vectors and `norm` is the points' mean length."""

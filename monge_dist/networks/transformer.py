@@ -1,15 +1,13 @@
 """The causal transformer on a caption's token encodings."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import NetworkSpec
-from monge_dist.core.hardware import on_device
 from monge_dist.core.points import Captions
-from monge_dist.core.ragged import segment_indices
-from monge_dist.networks.attention import PackedSequences
-from monge_dist.networks.layers import GatedBlock, output_layer, projection
+from monge_dist.networks.attention import attend_with_shared_keys, sequence_places, visible_places
+from monge_dist.networks.layers import GatedBlock, apply_both, output_layer, projection
 
 
 class TransformerBlock(nn.Module):
@@ -22,13 +20,20 @@ class TransformerBlock(nn.Module):
         self.merge = nn.Linear(spec.heads * spec.head_width, spec.width, bias=False)
         self.feed_forward = GatedBlock(spec.width, round(spec.feed_forward * spec.width))
 
-    def forward(self, hidden: Tensor, sequences: PackedSequences, last_only: bool) -> Tensor:
+    def forward(self, hidden: Tensor, visible: Tensor) -> Tensor:
+        query, key_value = apply_both(self.query, self.key_value, self.norm(hidden))
+        return self._attend(hidden, query, key_value, visible)
+
+    def at_last_places(self, hidden: Tensor, starts: Tensor, lasts: Tensor) -> Tensor:
+        """[captions, width]: what `forward` gives there, for a small part of its work."""
+        hidden, (places, is_own) = hidden.flatten(0, 1), sequence_places(starts, lasts, starts.shape[1])
         normed = self.norm(hidden)
-        key, value = self.key_value(normed)[:, None].chunk(2, dim=-1)
-        if last_only:
-            hidden, normed = (part.index_select(0, sequences.last_positions) for part in (hidden, normed))
-        attended = sequences.attend(self.query(normed).unflatten(-1, (self.heads, -1)), key, value, last_only)
-        return self.feed_forward(hidden + self.merge(attended.flatten(1)))
+        key_value = self.key_value(normed).index_select(0, places.flatten()).unflatten(0, places.shape)
+        hidden, normed = (part.index_select(0, lasts)[:, None] for part in (hidden, normed))
+        return self._attend(hidden, self.query(normed), key_value, is_own[:, None]).squeeze(1)
+
+    def _attend(self, hidden: Tensor, query: Tensor, key_value: Tensor, visible: Tensor) -> Tensor:
+        return self.feed_forward(hidden + self.merge(attend_with_shared_keys(query, key_value, visible)))
 
 
 class TokenTransformer(nn.Module):
@@ -47,18 +52,14 @@ class TokenTransformer(nn.Module):
         self.output = output_layer(spec.width, outputs)
 
     def forward(self, captions: Captions) -> Tensor:
-        device = captions.pooled.device
-        order = np.argsort(captions.lengths, kind="stable")
-        lengths = captions.lengths[order] + 1
-        sources = segment_indices((np.cumsum(captions.lengths) - captions.lengths)[order], lengths)
-        sources[np.cumsum(lengths) - 1] = len(captions.tokens) + order
-
-        inputs = torch.cat(
-            [self.embed_tokens(captions.tokens).float(), self.embed_pooled(captions.pooled) + self.query]
-        )
-        hidden = inputs.index_select(0, on_device(sources, device))
-        sequences = PackedSequences(lengths, device)
-        for number, block in enumerate(self.blocks, start=1):
-            hidden = block(hidden, sequences, last_only=number == len(self.blocks))
-        hidden = hidden.index_select(0, on_device(np.argsort(order), device))
-        return self.output(self.norm(hidden))
+        if not isinstance(captions, Captions):
+            raise MongeError("this map reads token encodings, not pooled rows; use `apply` on captions or shards")
+        queries = self.embed_pooled(captions.pooled) + self.query
+        tokens = self.embed_tokens(captions.tokens.to(self.query)).to(queries)
+        hidden = tokens.flatten(0, 1).index_copy(0, captions.lasts, queries).view_as(tokens)
+        *blocks, last = self.blocks
+        visible = visible_places(captions.starts)
+        for block in blocks:
+            hidden = block(hidden, visible)
+        assert isinstance(last, TransformerBlock)
+        return self.output(self.norm(last.at_last_places(hidden, captions.starts, captions.lasts)))

@@ -35,7 +35,9 @@ def open_trainer(plan: RunPlan, world: World) -> Iterator[tuple[Trainer, Job]]:
         engine = Engine(job.task.networks, recipe, world)
         label = {"description": job.description.model_dump(mode="json")}
         checkpoints = folder.checkpoints(recipe.checkpoint.url, recipe.checkpoint.keep)
-        yield Trainer(job.task, engine, recipe, checkpoints, monitor, label), job
+        trainer = Trainer(job.task, engine, recipe, checkpoints, monitor, label)
+        stack.enter_context(closing(trainer.feed))
+        yield trainer, job
 
 
 @torch.enable_grad()

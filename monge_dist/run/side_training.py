@@ -17,12 +17,13 @@ from monge_dist.training.loop import Trainer
 
 @torch.enable_grad()
 def train_aside(build: Callable[[BatchShare], Task], recipe: Recipe, device: torch.device) -> nn.Module:
-    recipe = recipe.model_copy(update={"engine": EngineSpec(kind="single", precision="fp32")})
+    recipe = recipe.model_copy(update={"engine": EngineSpec(kind="single", precision="fp32", compile=False)})
     with torch.random.fork_rng(devices=[]), ExitStack() as stack:
         torch.default_generator.manual_seed(recipe.train.seed)
         task = build(BatchShare(recipe.train.batch))
         for stream in task.streams.values():
             stack.enter_context(closing(stream))
         trainer = Trainer(task, Engine(task.networks, recipe, World(device)), recipe)
+        stack.enter_context(closing(trainer.feed))
         trainer.run()
         return trainer.result()[0]["map"]

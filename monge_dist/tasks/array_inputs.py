@@ -10,6 +10,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.core.costs import NamedCost, try_cost
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.hardware import default_device
+from monge_dist.core.layout import HostArrays
 from monge_dist.core.protocols import Stream
 from monge_dist.core.ragged import Rows
 from monge_dist.data.noise import PositionNoise
@@ -75,12 +76,13 @@ class Rowset:
         spread, mean = (value.to(device) for value in torch.std_mean(encoded[self.training[:50_000]], dim=0))
         noises = PositionNoise(encoded.shape[1], (*self.seed, 1), device) if noise else None
 
-        def prepare(rows: Rows) -> Tensor:
-            values = torch.from_numpy(rows["values"]).to(device, non_blocking=True)
-            if noises is None:
-                return values
-            return (
-                mean + (values - mean + noise * spread * noises(np.asarray(rows["position"]))) / (1 + noise**2) ** 0.5
-            )
+        def prepare(rows: Rows) -> HostArrays:
+            arrays: HostArrays = {"values": np.asarray(rows["values"])}
+            return arrays | {"noise": noises.offsets(np.asarray(rows["position"]))} if noises else arrays
 
-        return BlockStream(RowBlocks({"values": encoded.numpy()}, self.training), share, self.seed, 32, prepare)
+        def finish(tensors: dict[str, Tensor]) -> Tensor:
+            if noises is None:
+                return tensors["values"]
+            return mean + (tensors["values"] - mean + noise * spread * noises(tensors["noise"])) / (1 + noise**2) ** 0.5
+
+        return BlockStream(RowBlocks({"values": encoded.numpy()}, self.training), share, self.seed, 32, prepare, finish)

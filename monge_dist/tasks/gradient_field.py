@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.protocols import Task
-from monge_dist.core.ragged import Rows
-from monge_dist.data.batches import to_tensor
 from monge_dist.data.stream import BatchShare, BlockStream, RowBlocks
 from monge_dist.evaluation.diagnosis import Diagnosis
 from monge_dist.networks.building import MapDescription, build_standard_map
@@ -59,11 +57,13 @@ def build_job(recipe: Recipe, _: object, share: BatchShare, device: torch.device
         units.match(moments := Gaussian.fit([values]))
         units.spread.fill_(moments.spread)  # one scale for both columns, or the map would be no gradient
 
-    def with_answers(rows: Rows) -> tuple[Tensor, Tensor]:
-        x = to_tensor(rows["x"], device)
-        return x, true_gradient(x)
+    def with_answers(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return tensors["x"], true_gradient(tensors["x"])
 
-    stream = BlockStream(RowBlocks({"x": points}), share, (recipe.train.seed,), 128, with_answers)
+    def score(network: nn.Module) -> dict[str, float]:
+        return {"error_db": decibels(network)}
+
+    stream = BlockStream(RowBlocks({"x": points}), share, (recipe.train.seed,), 128, dict, with_answers)
     phases = regression_phases(transport, squared_error, stream, recipe)
-    task = Task({"map": transport}, phases, {"points": stream}, lambda network: {"error_db": decibels(network)})
-    return Job(task, description, lambda networks: Diagnosis({"error_db": decibels(networks["map"])}, []))
+    task = Task({"map": transport}, phases, {"points": stream}, {"scores": score})
+    return Job(task, description, lambda networks: Diagnosis(score(networks["map"]), []))

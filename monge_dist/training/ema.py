@@ -3,16 +3,17 @@
 from copy import deepcopy
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 class WeightAverage:
     def __init__(self, network: nn.ModuleDict, decay: float) -> None:
-        self.source, self.decay = network, decay
-        self.network = deepcopy(network).requires_grad_(False).eval()
+        self.network, self.decay = deepcopy(network).requires_grad_(False).eval(), decay
+        self.averages: list[Tensor] = list(self.network.parameters())
+        self.weights: list[Tensor] = list(network.parameters())
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         # The span grows with the run, so that a short run does not export its first weights.
         decay = min(self.decay, step / (step + 10))
-        torch._foreach_lerp_(list(self.network.parameters()), list(self.source.parameters()), 1 - decay)
+        torch._foreach_lerp_(self.averages, self.weights, 1 - decay)

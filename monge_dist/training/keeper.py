@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
+
+from monge_dist.core.serialization import host_copy
 
 _STANDARD_ERRORS = 2
 
@@ -28,7 +29,7 @@ class Keeper:
         if change <= 0:
             self.best_terms = terms
         if change <= _STANDARD_ERRORS * math.sqrt(sum(float(rows.var()) / len(rows) for rows in changes)):
-            self.weights, self.step = deepcopy(networks.state_dict()), step
+            self.weights, self.step = host_copy(networks.state_dict()), step
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))

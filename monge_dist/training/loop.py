@@ -3,29 +3,36 @@
 import json
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.damage import DamagedShard
-from monge_dist.core.protocols import Task
-from monge_dist.core.serialization import deserialize, snapshot
+from monge_dist.core.hardware import on_device
+from monge_dist.core.protocols import Phase, Piece, Task
+from monge_dist.core.serialization import deserialize, host_copy, serialize, snapshot
 from monge_dist.engines.engine import Engine
 from monge_dist.training.checkpoints import Checkpoints
 from monge_dist.training.ema import WeightAverage
+from monge_dist.training.feed import Feed
 from monge_dist.training.keeper import Keeper
 from monge_dist.training.monitor import Monitor
 from monge_dist.training.schedule import Clock, lr_factor
+from monge_dist.training.scoring import Scoring
 from monge_dist.training.tally import Tally
 
 MOST_SKIPPED_IN_A_ROW = 10
 MOST_SKIPPED_SHARE = 0.1  # of all updates, beyond the first hundred skips
 MOST_RECOVERIES = 5
+_SECONDS_TO_COMPILE = 1800
 VERDICTS = 10  # in a run, evenly spaced
 _VERDICTS_TO_FINISH = 14  # the last one, the error estimate and the report take about as long as so many
 
@@ -45,9 +52,13 @@ class Trainer:
         self.task, self.engine, self.recipe, self.world = task, engine, recipe, engine.world
         self.checkpoints, self.monitor, self.label = checkpoints, monitor or Monitor(), label or {}
         self.average = WeightAverage(nn.ModuleDict(task.networks), recipe.train.ema)
-        self.keeper, self.tally = Keeper(), Tally()
+        self.keeper, self.tally, self.scoring = Keeper(), Tally(), Scoring(self.monitor)
+        is_on_cpu, wish = self.world.device.type == "cpu", recipe.engine.compile
+        self.compiles = task.is_static and (not is_on_cpu if wish == "auto" else wish)
+        # On a CPU's plain path, a further thread would only take turns with the arithmetic.
+        self.feed = Feed(task.phases, task.streams, self.world.device, works_ahead=self.compiles or not is_on_cpu)
         self.step, self.progress, self.recoveries, self.skipped = 0, 0.0, 0, 0
-        self.last_good: dict[str, Any] = {}
+        self.last_good: dict[str, Any] = {}  # its step; on the main rank's host, the state too
         self.skipped_in_a_row: Counter[str] = Counter()
         self.best_step: int | None = None  # of the saved checkpoints
         self.best_error = math.inf
@@ -55,6 +66,7 @@ class Trainer:
 
     def run(self, should_stop: Callable[[], bool] = lambda: False, deadline: float | None = None) -> bool:
         """Train from the newest checkpoint on. Returns False if any rank's `should_stop` ended the run early."""
+        self.speed_up()
         self._resume()
         self.monitor.start(self.step, self.progress if deadline else self.step / self.recipe.train.steps)
         self.monitor.note(best_step=self.best_step)
@@ -69,8 +81,13 @@ class Trainer:
             self.progress = self.progress if deadline else clock.progress(self.step)
             self.tally = Tally()
             while self.progress < 1 and not stopping:
-                self.run_round()
-                stopping = self._after_round(clock, should_stop())
+                before = self.progress
+                wishes = should_stop(), clock.progress(self.step + 1) * self.world.is_main, self._new_damage()
+                asked, self.progress, damaged = self.run_round(*wishes)
+                stopping = bool(asked)
+                if damaged:
+                    self._count_damage()
+                self._after_round(before, stopping)
         finally:
             if self.checkpoints:
                 self.checkpoints.finish_saving()
@@ -85,37 +102,51 @@ class Trainer:
         kept.load_state_dict(self.keeper.weights)
         return kept, self.keeper.step
 
-    def run_round(self) -> None:
-        factor = lr_factor(self.recipe.train, self.progress + 0.5 / self.recipe.train.steps) / 2**self.recoveries
-        updates = []
-        for phase in self.task.phases:
-            for _ in range(phase.updates):
-                started = time.perf_counter()
-                pieces = phase.draw()
-                self.tally.waited += time.perf_counter() - started
-                updates.append((phase, *self.engine.update(phase, pieces, factor * phase.lr)))
-        self.average.update(self.step)
-        for phase, sums, skipped in updates:  # only now does the host wait for the device
-            if skipped:
-                self._count_skip(phase.network)
-            else:
-                self.skipped_in_a_row[phase.network] = 0
-                self.tally.add(phase.network, sums, phase.rows)
-        self.step += 1
+    def speed_up(self) -> None:
+        """On the run's first batches even if it resumes, since their shapes guide the compiler, and so the rounding."""
+        if not self.compiles:
+            return
+        self.monitor.say("compiling the updates, which can take some minutes")
+        start = self.feed.state_dict()
+        samples: dict[Phase, list[Piece]] = defaultdict(list)
+        for phase, pieces in (*self.feed.next_round(), *self.feed.next_round()):
+            samples[phase] += pieces
+        self.feed.load_state_dict(start)
+        with self.world.roll_call.allowing(_SECONDS_TO_COMPILE) if self.world.roll_call else nullcontext():
+            self.engine.speed_up(samples, self.monitor.say)
 
-    def _after_round(self, clock: Clock, asked_to_stop: bool) -> bool:
-        before, log = self.progress, self.recipe.log
-        stopping, self.progress = self.world.total(asked_to_stop, clock.progress(self.step) * self.world.is_main)
-        finished = self.progress >= 1
+    def run_round(self, *counts: float) -> list[float]:
+        """Returns the sums of `counts` over the ranks. They travel with the losses: the host waits only once."""
+        factor = lr_factor(self.recipe.train, self.progress + 0.5 / self.recipe.train.steps) / 2**self.recoveries
+        started = time.perf_counter()
+        batches = self.feed.next_round()
+        self.tally.waited += time.perf_counter() - started
+        updates = [(phase, *self.engine.update(phase, pieces, factor * phase.lr)) for phase, pieces in batches]
+        self.average.update(self.step)
+        outcomes = torch.stack([value for _, *groups in updates for group in groups for value in group.values()])
+        packed = torch.cat([outcomes.double(), on_device(np.array(counts, np.float64), self.world.device)])
+        totals = iter(self.world.sum(packed).tolist())
+        for phase, sums, findings in updates:
+            means = {name: next(totals) / phase.rows for name in sums}
+            found = {name: next(totals) / self.world.size for name in findings}
+            if found.pop("is_fault"):
+                self._count_skip(phase.network)
+            elif math.isfinite(found["gradient_norm"]):
+                self.skipped_in_a_row[phase.network] = 0
+                self.tally.add(phase.network, means | found | {"lr": factor * phase.lr}, phase.rows)
+        self.step += 1
+        return list(totals)
+
+    def _after_round(self, before: float, stopping: bool) -> None:
+        finished, log = self.progress >= 1, self.recipe.log
         self.monitor.advance(self.step, self.progress)
         if finished or stopping or self.step % log.every == 0:
             tally, self.tally = self.tally, Tally()
-            self.monitor.record(self.step, tally.means(self.world.sum))
-            self._count_damage()
+            damage = {"data/skipped_shards": len(self.reported_shards)} if self.task.skip_budget.allowed else {}
+            self.monitor.record(self.step, tally.means() | damage)
         # Scores can be slow, and a job that is told to stop has little time.
-        if self.task.score and self.world.is_main and not stopping and (finished or self.step % log.score_every == 0):
-            scores = self.task.score(self.average.network["map"])
-            self.monitor.record(self.step, {f"held_out/{name}": value for name, value in scores.items()})
+        if self.world.is_main and not stopping and (finished or self.step % log.score_every == 0):
+            self.scoring.record(self.task.scores, self.average.network["map"], self.step)
         is_verdict_due = int(self.progress * VERDICTS) > int(before * VERDICTS)
         is_save_due = finished or self.step % self.recipe.checkpoint.every == 0
         # A save that was only asked for is not judged: that would make the run depend on when it was stopped.
@@ -124,7 +155,6 @@ class Trainer:
             self.checkpoints.finish_saving(wait=False)
             if is_save_due or stopping:
                 self._save(self.checkpoints, error if is_save_due else math.inf)
-        return bool(stopping)
 
     def _save(self, checkpoints: Checkpoints, error: float) -> None:
         if error < self.best_error:
@@ -143,17 +173,18 @@ class Trainer:
         if self.skipped_in_a_row[network] >= MOST_SKIPPED_IN_A_ROW:
             self._recover(f"{MOST_SKIPPED_IN_A_ROW} updates of the {network} in a row had no finite gradient")
 
+    def _new_damage(self) -> int:
+        return len(dict(self.task.skip_budget.skipped).keys() - self.reported_shards)
+
     def _count_damage(self) -> None:
         """Each rank meets its own damaged shards, and the budget is the job's."""
-        if not (budget := self.task.skip_budget).allowed:
-            return
+        budget = self.task.skip_budget
         for content in self.world.gather(json.dumps(dict(budget.skipped)).encode()):
             for shard, fault in json.loads(content).items():
                 budget.spend(damage := DamagedShard(shard, fault))
                 if shard not in self.reported_shards:
                     self.reported_shards.add(shard)
                     self.monitor.say(f"skipped {len(self.reported_shards)} of {budget.allowed} allowed: {damage}")
-        self.monitor.record(self.step, {"data/skipped_shards": len(self.reported_shards)})
 
     def _judge(self, offer: bool) -> float:
         """Returns the error, on the main rank. With `offer`, these may become the weights that the run keeps."""
@@ -161,7 +192,7 @@ class Trainer:
         if fault := self.world.share(((verdict and verdict.fault) or "").encode()):
             self._recover(fault.decode())
             return math.inf
-        self.last_good = deepcopy(self._learned_state()) | {"step": self.step}
+        self._remember(self._learned_state(), self.step)
         if verdict is None:
             return math.inf
         if offer and verdict.error_terms:
@@ -175,8 +206,12 @@ class Trainer:
             raise MongeError(f"training diverged at step {self.step}: {fault}; lower map.lr and potential.lr")
         self.recoveries += 1
         self.skipped_in_a_row.clear()
-        self._load_learned_state(deepcopy(self.last_good))
+        content = self.world.share(serialize("state", self.last_good) if self.world.is_main else b"")
+        self._load_learned_state(deserialize("state", content, "the last good state"))
         self.monitor.say(f"step {self.step}: {fault}; went back to the last good state, at half the learning rate")
+
+    def _remember(self, state: dict[str, Any], step: int) -> None:
+        self.last_good = (host_copy(state) if self.world.is_main else {}) | {"step": step}
 
     def _learned_state(self) -> dict[str, Any]:
         return {"engine": self.engine.state_dict(), "average": self.average.network.state_dict()}
@@ -195,7 +230,7 @@ class Trainer:
             "best": [self.best_step, self.best_error],
             "last_good": None if self.last_good.get("step") == self.step else self.last_good,
             "keeper": self.keeper.state_dict(),
-            "streams": {name: stream.state_dict() for name, stream in self.task.streams.items()},
+            "streams": self.feed.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -206,11 +241,11 @@ class Trainer:
         self.best_step, self.best_error = state["best"]
         if self.task.skip_budget.allowed:
             self.task.skip_budget.skipped |= state["skipped_shards"]
-        is_good = state["last_good"] is None
-        self.last_good = deepcopy(self._learned_state()) | {"step": self.step} if is_good else state["last_good"]
+        last_good = state["last_good"] or {name: state[name] for name in ("engine", "average", "step")}
+        self._remember(last_good, last_good["step"])
         self.keeper.load_state_dict(state["keeper"])
-        for name, stream in self.task.streams.items():
-            stream.load_state_dict(state["streams"][name])
+        for note in self.feed.load_state_dict(state["streams"]):
+            self.monitor.say(note)
 
     def _resume(self) -> None:
         if self.checkpoints is None:

@@ -5,18 +5,22 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from monge_dist.config.errors import describe
+
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_NOTES = 2
 _SPEED = "speed/samples_per_second"
 _SHOWN = ("map/cost", "held_out/cosine", "held_out/energy", "held_out/hole_psnr", "data/skipped_shards", _SPEED)
+_LOGGED = ("map/lr", "potential/lr", "map/gradient_norm", "potential/gradient_norm")  # too many for the bar
 
 
 class Monitor:
@@ -38,16 +42,20 @@ class Monitor:
 
 
 class RunMonitor(Monitor):
+    """A full disk or a closed pipe ends the showing, and not the run."""
+
     def __init__(self, curves: Path, progress_file: Path) -> None:
         self.curves, self.progress_file = curves, progress_file
         self.shown: dict[str, str] = {}
-        self.facts: dict[str, object] = {}
+        self.facts: dict[str, Any] = {}
+        self.writer: Any = None
 
     def start(self, step: int, progress: float) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        with self._writing_curves():
+            from torch.utils.tensorboard import SummaryWriter
 
-        # Points past the checkpoint belong to an attempt that was lost.
-        self.writer = SummaryWriter(str(self.curves), purge_step=step + 1, flush_secs=10)
+            # Points past the checkpoint belong to an attempt that was lost.
+            self.writer = SummaryWriter(str(self.curves), purge_step=step + 1, flush_secs=10)
         self.bar = tqdm(
             total=1,
             initial=progress,
@@ -61,28 +69,31 @@ class RunMonitor(Monitor):
 
     def advance(self, step: int, progress: float) -> None:
         self.progress, now = progress, time.monotonic()
-        self.bar.update(progress - self.bar.n)
+        with suppress(OSError):
+            self.bar.update(progress - self.bar.n)
         left = (now - self.started) * (1 - progress) / max(progress - self.first_progress, 1e-12)
         self.facts |= {"step": step, "seconds_left": left}
         if now - self.last_note > _SECONDS_BETWEEN_NOTES:
             self.note()
 
     def record(self, step: int, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            if isinstance(value, float | int):
-                self.writer.add_scalar(name, value, step)
-            else:
-                self.writer.add_image(name, np.asarray(value), step, dataformats="HWC")
         if _SPEED in values:
             self.facts["samples_per_second"] = values[_SPEED]
-        self.shown |= {name.partition("/")[2]: f"{values[name]:.5g}" for name in _SHOWN if name in values}
+            values = {**values, "speed/seconds_left": self.facts["seconds_left"]}
+        with self._writing_curves():
+            for name, value in values.items() if self.writer else ():
+                if isinstance(value, float | int):
+                    self.writer.add_scalar(name, value, step)
+                else:
+                    self.writer.add_image(name, np.asarray(value), step, dataformats="HWC")
+        self.shown |= {name: f"{values[name]:.5g}" for name in _SHOWN + _LOGGED if name in values}
+        shown = {name.partition("/")[2]: self.shown[name] for name in _SHOWN if name in self.shown}
         self.bar.set_description(f"step {step}", refresh=False)
-        self.bar.set_postfix(self.shown, refresh=False)
-        if self.bar.disable and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
-            self.last_line = time.monotonic()
-            self.say(
-                f"step {step} ({self.progress:.0%}) " + " ".join(f"{name}={text}" for name, text in self.shown.items())
-            )
+        self.bar.set_postfix(shown, refresh=False)
+        if self.bar.disable and _SPEED in values and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
+            self.last_line, left = time.monotonic(), timedelta(seconds=round(self.facts["seconds_left"]))
+            shown |= {name: self.shown[name] for name in _LOGGED if name in self.shown}
+            self.say(f"step {step} ({self.progress:.0%}, {left} left) " + " ".join(map("=".join, shown.items())))
 
     def note(self, **facts: object) -> None:
         self.facts |= facts
@@ -92,9 +103,21 @@ class RunMonitor(Monitor):
             os.replace(draft, self.progress_file)
 
     def say(self, message: str) -> None:
-        tqdm.write(message)
-        sys.stdout.flush()
+        with suppress(OSError):
+            tqdm.write(message)
+            sys.stdout.flush()
 
     def close(self) -> None:
-        self.bar.close()
-        self.writer.close()
+        with suppress(OSError):
+            self.bar.close()
+        with self._writing_curves():
+            if self.writer:
+                self.writer.close()
+
+    @contextmanager
+    def _writing_curves(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.writer = None
+            self.say(f"warning: cannot write the curves to {self.curves} ({describe(error)}); going on without them")

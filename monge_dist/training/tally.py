@@ -1,29 +1,26 @@
 """The means that go into the training curves."""
 
 import time
-from collections import Counter
-from collections.abc import Callable
-
-import torch
-from torch import Tensor
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 
 class Tally:
-    """Sums since the last log line. They stay on the device until then."""
+    """Since the last log line."""
 
     def __init__(self) -> None:
-        self.started, self.waited = time.perf_counter(), 0.0
-        self.sums: dict[tuple[str, str], Tensor] = {}
-        self.rows: Counter[str] = Counter()
+        self.started, self.waited, self.samples = time.perf_counter(), 0.0, 0
+        self.sums: dict[str, float] = defaultdict(float)
+        self.counts: Counter[str] = Counter()
 
-    def add(self, network: str, sums: dict[str, Tensor], rows: int) -> None:
-        self.rows[network] += rows
-        for name, value in sums.items():
-            self.sums[network, name] = value + self.sums.get((network, name), 0)
+    def add(self, network: str, means: Mapping[str, float], rows: int) -> None:
+        """One update."""
+        self.samples += rows * (network == "map")
+        for name, value in means.items():
+            self.sums[f"{network}/{name}"] += value
+            self.counts[f"{network}/{name}"] += 1
 
-    def means(self, sum_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
-        totals = sum_ranks(torch.stack(list(self.sums.values()))).tolist() if self.sums else []
+    def means(self) -> dict[str, float]:
         seconds = time.perf_counter() - self.started
-        means = {"/".join(key): total / self.rows[key[0]] for key, total in zip(self.sums, totals, strict=True)}
-        speed = {"samples_per_second": self.rows["map"] / seconds, "data_wait_share": self.waited / seconds}
-        return means | {f"speed/{name}": value for name, value in speed.items()}
+        speed = {"speed/samples_per_second": self.samples / seconds, "speed/data_wait_share": self.waited / seconds}
+        return {name: total / self.counts[name] for name, total in self.sums.items()} | speed

@@ -21,7 +21,7 @@ from monge_dist.networks.building import MapDescription, build_standard_map
 from monge_dist.networks.standard import StandardMap
 from monge_dist.objectives.regression import regression_phases
 from monge_dist.run.side_training import train_aside
-from monge_dist.tasks.text_to_image.captions import CaptionReader
+from monge_dist.tasks.text_to_image.captions import CaptionReader, lay_out
 
 LEAST_IMAGES = 40
 _MOST_TRAINING_PAIRS = 25_000
@@ -75,7 +75,12 @@ def _train(
         prior.target.load_state_dict(ours.target.state_dict())
         prior.linear.copy_(torch.from_numpy(ridge.coef_.T))
         stream = BlockStream(
-            RowBlocks(training), share, (0,), 32, lambda rows: (reader.points(rows), to_tensor(rows["image"], device))
+            RowBlocks(training),
+            share,
+            (0,),
+            32,
+            lambda rows: lay_out(rows) | {"image": np.asarray(rows["image"])},
+            lambda tensors: (reader.assemble(tensors), tensors["image"].float()),
         )
         return Task({"map": prior}, regression_phases(prior, cosine, stream, recipe), {"pairs": stream}, judge=judge)
 

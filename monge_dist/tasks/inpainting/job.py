@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist.config.recipe import InpaintingRecipe
-from monge_dist.core.hardware import on_device
 from monge_dist.core.hashing import uniform
+from monge_dist.core.layout import HostArrays
 from monge_dist.core.protocols import Stream, Task, Verdict
 from monge_dist.core.ragged import Rows, row_count
+from monge_dist.data.batches import transfer
 from monge_dist.data.manifest import PartName
 from monge_dist.data.masks import Masks, mask_maker
 from monge_dist.data.shard_reader import ShardSet
@@ -26,10 +27,17 @@ _AT_ONCE = 64
 _WORST_PSNR = 3  # a fill of plain grey has at least 6 dB
 
 
-def masked_images(rows: Rows, shape: tuple[int, ...], masks: Masks, device: torch.device) -> Masked:
+def _with_masks(rows: Rows, shape: tuple[int, ...], masks: Masks) -> HostArrays:
     keys = np.asarray(rows.get("position", np.arange(row_count(rows))))
-    pixels = on_device(np.asarray(rows["pixels"]), device).view(-1, *shape)
-    return pixels / 127.5 - 1, on_device(masks(keys), device).float()
+    return {"pixels": np.asarray(rows["pixels"]).reshape(-1, *shape), "known": masks(keys)}
+
+
+def _masked(tensors: dict[str, Tensor]) -> Masked:
+    return tensors["pixels"] / 127.5 - 1, tensors["known"].float()
+
+
+def masked_images(rows: Rows, shape: tuple[int, ...], masks: Masks, device: torch.device) -> Masked:
+    return _masked(*transfer([_with_masks(rows, shape, masks)], device))
 
 
 def sample_of(part: PartName, count: int, recipe: InpaintingRecipe, shards: ShardSet, device: torch.device) -> Masked:
@@ -58,12 +66,15 @@ def build_job(recipe: InpaintingRecipe, shards: ShardSet, share: BatchShare, dev
         salt = 4 * seed + 2 * number + 1
         masks = mask_maker(recipe.data, shape[1], salt)
 
-        def prepare(rows: Rows) -> Masked:
-            rows = rows | {"pixels": _varied(rows, shape, recipe, salt + 1)}
-            images, known = masked_images(rows, shape, masks, device)
+        def prepare(rows: Rows) -> HostArrays:
+            return _with_masks(rows | {"pixels": _varied(rows, shape, recipe, salt + 1)}, shape, masks)
+
+        def finish(tensors: dict[str, Tensor]) -> Masked:
+            images, known = _masked(tensors)
             return images * known if part == "source" else images, known
 
-        return BlockStream(shards.part(part, ["pixels"]), share, (seed, number), recipe.data.mix_blocks, prepare)
+        blocks = shards.part(part, ["pixels"])
+        return BlockStream(blocks, share, (seed, number), recipe.data.mix_blocks, prepare, finish)
 
     @cache
     def sample(part: PartName) -> Masked:
@@ -84,7 +95,7 @@ def build_job(recipe: InpaintingRecipe, shards: ShardSet, share: BatchShare, dev
         {"map": transport, "potential": potential},
         inpainting_phases(transport, potential, (streams["source"], streams["target"]), recipe),
         streams,
-        (lambda network: {"hole_psnr": psnr(network, "test")}) if shards.manifest.parts["test"].rows else None,
+        {"scores": lambda network: {"hole_psnr": psnr(network, "test")}} if shards.manifest.parts["test"].rows else {},
         judge,
         shards.skip_budget,
     )

@@ -64,12 +64,15 @@ def build_job(recipe: PopulationRecipe, globe: Globe, share: BatchShare, device:
     training, held_out = globe.people.split(_HELD_OUT_SHARE, np.random.default_rng(seed))
     noise, blur = PositionNoise(3, (seed, 2), device), float(np.radians(recipe.data.blur))
 
-    def blurred(rows: Rows) -> Tensor:
-        return functional.normalize(to_tensor(rows["x"], device) + blur * noise(np.asarray(rows["position"])))
+    def with_noise(rows: Rows) -> Rows:
+        return {"x": rows["x"], "noise": noise.offsets(np.asarray(rows["position"]))}
+
+    def blurred(tensors: dict[str, Tensor]) -> Tensor:
+        return functional.normalize(tensors["x"] + blur * noise(tensors["noise"]))
 
     streams = (
-        BlockStream(RowBlocks({"x": people}, training), share, (seed, 0), 32, blurred),
-        BlockStream(RowBlocks({"y": land}), share, (seed, 1), 32, lambda rows: to_tensor(rows["y"], device)),
+        BlockStream(RowBlocks({"x": people}, training), share, (seed, 0), 32, with_noise, blurred),
+        BlockStream(RowBlocks({"y": land}), share, (seed, 1), 32, dict, lambda tensors: tensors["y"]),
     )
     cost = resolve_cost(CostSpec(name="geodesic", damping=damping))
     if recipe.objective == "saddle":
@@ -95,4 +98,5 @@ def build_job(recipe: PopulationRecipe, globe: Globe, share: BatchShare, device:
         return Diagnosis(found.values | score(networks["map"]), found.notes[:-1])  # `evaluate` has the exact optimum
 
     networks: dict[str, nn.Module] = {"map": transport, "potential": potential}
-    return Job(Task(networks, phases, {"source": streams[0], "target": streams[1]}, score, judge), description, summary)
+    task = Task(networks, phases, {"source": streams[0], "target": streams[1]}, {"scores": score}, judge)
+    return Job(task, description, summary)

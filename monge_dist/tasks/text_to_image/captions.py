@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from monge_dist.config.clip import ClipId
+from monge_dist.core.layout import HostArrays, Layout
 from monge_dist.core.points import Captions, Points
 from monge_dist.core.ragged import Ragged, Rows, rechunk
-from monge_dist.data.batches import text_points, to_tensor
+from monge_dist.data.batches import transfer
 from monge_dist.data.manifest import Manifest
 from monge_dist.networks.building import MapDescription
 
@@ -18,6 +20,14 @@ if TYPE_CHECKING:
     from monge_dist.networks.clip import ClipEncoder
 
 _INFERENCE_ROWS = 512
+
+
+def lay_out(rows: Rows) -> HostArrays:
+    arrays: HostArrays = {"text": np.asarray(rows["text"])}
+    for field in ("token_ids", "tokens"):
+        if isinstance(column := rows.get(field), Ragged):
+            return arrays | Layout.of(column.lengths, spare=1).arrays(field, column.values)
+    return arrays
 
 
 class CaptionReader:
@@ -35,12 +45,19 @@ class CaptionReader:
         assert isinstance(self.clip, ClipId)
         return ClipEncoder(self.clip, self.device)
 
+    def assemble(self, tensors: dict[str, Tensor]) -> Points:
+        """Of what `lay_out` gave, once it is on the device."""
+        pooled = tensors["text"].float()
+        if "starts" not in tensors:
+            return pooled
+        starts, lasts = tensors["starts"], tensors["lasts"]
+        if "token_ids" in tensors:
+            tokens, _ = self.encoder.run_text_tower(tensors["token_ids"].squeeze(2), starts, lasts - 1)
+            return Captions(pooled, tokens, starts, lasts)
+        return Captions(pooled, tensors["tokens"], starts, lasts)
+
     def points(self, rows: Rows) -> Points:
-        if isinstance(ids := rows.get("token_ids"), Ragged):
-            return Captions(
-                to_tensor(rows["text"], self.device), self.encoder.run_text_tower(ids)[0].float(), ids.lengths
-            )
-        return text_points(rows, self.device)
+        return self.assemble(*transfer([lay_out(rows)], self.device))
 
     def encode(self, captions: list[str]) -> Rows:
         encoded = self.encoder.encode_captions(captions)

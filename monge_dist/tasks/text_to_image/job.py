@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from monge_dist.config.errors import MongeError
+from monge_dist.config.errors import MongeError, describe
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.config.specs import CostSpec
 from monge_dist.core.costs import cosine, resolve_cost
 from monge_dist.core.gaussian import Gaussian, embedding_shrink
+from monge_dist.core.layout import HostArrays
 from monge_dist.core.points import Points, vectors, with_vectors
-from monge_dist.core.protocols import Stream, Task, Verdict
-from monge_dist.core.ragged import Column, Rows, row_count, take
+from monge_dist.core.protocols import Score, Stream, Task, Verdict
+from monge_dist.core.ragged import Rows, row_count, take
 from monge_dist.data.batches import to_tensor
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.shard_reader import ShardSet
@@ -33,7 +34,7 @@ from monge_dist.networks.building import MapDescription, build_standard_map, vec
 from monge_dist.networks.standard import StandardPotential, begin_at, cosine_start
 from monge_dist.objectives.saddle import saddle_phases
 from monge_dist.tasks.job import Job
-from monge_dist.tasks.text_to_image.captions import CaptionReader, stored_token_width
+from monge_dist.tasks.text_to_image.captions import CaptionReader, lay_out, stored_token_width
 from monge_dist.tasks.text_to_image.showing import Gallery
 
 MOMENT_ROWS = 50_000
@@ -73,6 +74,8 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         recipe.train.seed,
         CaptionReader(description, device, shards.manifest),
     )
+    if "token_ids" in reader.fields:
+        reader.encoder  # noqa: B018  # loaded now, since a compiled loss could not
     texts, images = direction_moments(shards)
     transport = build_standard_map(description)
     transport.source.match(texts)
@@ -83,56 +86,77 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
 
     noise = PositionNoise(width, (seed, 2), device)
 
-    def blurred(values: Tensor, keys: Column, size: float) -> Tensor:
-        return functional.normalize(values).add_(noise(np.asarray(keys)), alpha=size)
+    caption_noise, image_noise = recipe.data.noise * texts.spread, recipe.data.target_noise * images.spread
 
-    def noisy_captions(rows: Rows) -> Points:
-        points = reader.points(rows)
-        return with_vectors(points, blurred(vectors(points), rows["position"], recipe.data.noise * texts.spread))
+    def blurred(values: Tensor, offsets: Tensor, size: float) -> Tensor:
+        return functional.normalize(values).add(noise(offsets), alpha=size)
 
-    def embeddings(rows: Rows) -> Points:
+    def caption_arrays(rows: Rows) -> HostArrays:
+        return lay_out(rows) | {"noise": noise.offsets(np.asarray(rows["position"]))}
+
+    def noisy_captions(tensors: dict[str, Tensor]) -> Points:
+        points = reader.assemble(tensors)
+        return with_vectors(points, blurred(vectors(points), tensors["noise"], caption_noise))
+
+    def image_arrays(rows: Rows) -> HostArrays:
         keys = ~np.asarray(rows["position"])  # apart from the captions' keys
-        return blurred(to_tensor(rows["image"], device), keys, recipe.data.target_noise * images.spread)
+        return {"image": np.asarray(rows["image"]), "noise": noise.offsets(keys)}
+
+    def noisy_images(tensors: dict[str, Tensor]) -> Tensor:
+        return blurred(tensors["image"].float(), tensors["noise"], image_noise)
 
     mix = recipe.data.mix_blocks
     streams: dict[str, Stream] = {
-        "source": BlockStream(shards.part("text", reader.fields), share, (seed, 0), mix, noisy_captions),
-        "target": BlockStream(shards.part("image", ["image"]), share, (seed, 1), mix, embeddings),
+        "source": BlockStream(
+            shards.part("text", reader.fields), share, (seed, 0), mix, caption_arrays, noisy_captions
+        ),
+        "target": BlockStream(shards.part("image", ["image"]), share, (seed, 1), mix, image_arrays, noisy_images),
     }
     task = Task(
         {"map": transport, "potential": potential},
         saddle_phases(transport, potential, cosine, (streams["source"], streams["target"]), recipe),
         streams,
-        _scorer(recipe, description, shards, reader) if shards.manifest.parts["test"].rows > 1 else None,
+        _scores(recipe, description, shards, reader) if shards.manifest.parts["test"].rows > 1 else {},
         None if share.rank else _divergence_judge(deepcopy(transport).to(device), shards, reader),
         shards.skip_budget,
+        is_static=True,
     )
-    return Job(task, description, lambda networks: _diagnose(networks, shards, reader))
+
+    def diagnosis(networks: nn.ModuleDict) -> Diagnosis:
+        try:
+            return _diagnose(networks, shards, reader)
+        except Exception as error:  # the trained map is worth more than its estimate
+            return Diagnosis({}, [f"The error estimate failed: {describe(error)}"])
+
+    return Job(task, description, diagnosis)
 
 
-def _scorer(
+def _scores(
     recipe: TextToImageRecipe, description: MapDescription, shards: ShardSet, reader: CaptionReader
-) -> Callable[[nn.Module], dict[str, Any]]:
+) -> dict[str, Score]:
     stored = shards.manifest.parts["test"].fields
     shown = [field for field in ("caption", "thumbnail") if field in stored]
 
     @cache
-    def held_out() -> tuple[Rows, PairedScorer, Gallery | None]:
+    def held_out() -> tuple[Rows, PairedScorer]:
         pairs = shards.part("test", [*reader.fields, "image", *shown]).scattered_sample(SCORED_PAIRS)
-        has_pictures = recipe.log.pictures and (recipe.decoder.name or "thumbnail" in stored)
-        gallery = Gallery(recipe, description, shards, pairs, World(reader.device)) if has_pictures else None
-        return pairs, PairedScorer(to_tensor(pairs["image"], reader.device)), gallery
+        return pairs, PairedScorer(to_tensor(pairs["image"], reader.device))
 
-    def score(transport: nn.Module) -> dict[str, Any]:
-        pairs, scorer, gallery = held_out()
-        outputs = {"ours": reader.map(transport, [pairs])}
-        found: dict[str, Any] = dict(values_of(scorer(outputs["ours"])))
-        if gallery:
-            found["grid"] = gallery.grid(outputs, _GRID_ROWS)
-            found |= values_of(gallery.scores(outputs, recipe.log.images)[0].get("ours", {}))
-        return found
+    @cache
+    def gallery() -> Gallery:
+        return Gallery(recipe, description, shards, held_out()[0], World(reader.device))
 
-    return score
+    def numbers(transport: nn.Module) -> dict[str, Any]:
+        pairs, scorer = held_out()
+        return dict(values_of(scorer(reader.map(transport, [pairs]))))
+
+    def pictures(transport: nn.Module) -> dict[str, Any]:
+        outputs = {"ours": reader.map(transport, [take(held_out()[0], slice(max(_GRID_ROWS, recipe.log.images)))])}
+        scores = gallery().scores(outputs, recipe.log.images)[0].get("ours", {})
+        return {"grid": gallery().grid(outputs, _GRID_ROWS), **values_of(scores)}
+
+    has_pictures = recipe.log.pictures and (recipe.decoder.name or "thumbnail" in stored)
+    return {"scores": numbers} | ({"pictures": pictures} if has_pictures else {})
 
 
 def _divergence_judge(
