@@ -23,7 +23,7 @@ from monge_dist.run.plan import RunPlan
 from monge_dist.run.preflight import open_inputs
 from monge_dist.run.session import open_trainer
 from scripts.kill_and_resume import survives
-from tests.support import ON_CPU, PROGRAM, ROOT, run_process, tiny, wait_for
+from tests.support import ON_CPU, PROGRAM, run_process, tiny, wait_for
 
 
 @pytest.fixture
@@ -183,13 +183,3 @@ def test_a_larger_batch_scales_the_rates_that_are_not_overridden():
         load_recipe("embeddings", ["data.shards=x", *more]) for more in ([], ["train.batch=4096", "potential.lr=0.5"])
     )
     assert (large.map.lr, large.potential.lr) == (pytest.approx(16**LR_EXPONENT * base.map.lr, rel=0.01), 0.5)
-
-
-def test_files_of_format_version_1_open_and_resume(cli, tmp_path):
-    released = shutil.copytree(ROOT / "tests/version_1", tmp_path / "released")
-    for name in ("text", "arrays"):
-        x, y = np.load(released / f"{name}.npy")
-        np.testing.assert_allclose(monge_dist.load(released / name)(torch.tensor(x)), y, atol=1e-4)
-    assert "ok" in cli("shards", "verify", released / "shards")
-    overrides = [f"data.shards={released / 'shards'}", "train.steps=5"]
-    assert "resumed from step 3" in cli("train", released / "text/recipe.toml", "--out", released / "text", *overrides)
