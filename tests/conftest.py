@@ -54,6 +54,21 @@ def tiny_clip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def id_shards(tmp_path_factory, tiny_clip):
+    import numpy as np
+
+    from monge_dist.config.build import BuildSpec
+    from monge_dist.run.build import build
+
+    folder = tmp_path_factory.mktemp("ids")
+    (folder / "captions.txt").write_text("\n".join(f"{'very ' * (n % 9)}fine thing {n}" for n in range(60)))
+    np.save(folder / "images.npy", np.random.default_rng(0).normal(1, 1, (60, 24)))
+    sides = {"captions": str(folder / "captions.txt"), "image_emb": str(folder / "images.npy")}
+    build(BuildSpec(**sides, unpaired=True, clip=tiny_clip, tokens="ids"), str(folder / "shards"))
+    return folder / "shards"
+
+
+@pytest.fixture(scope="session")
 def openai_clip():
     from monge_dist import MongeError
     from monge_dist.networks.clip import ClipEncoder, identify_clip

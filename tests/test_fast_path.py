@@ -1,5 +1,7 @@
 """The compiled path on the CPU, and what happens when it cannot be trusted."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -26,6 +28,16 @@ def test_compiled_updates_train_as_plain_ones_and_compile_once_for_all_shapes(tr
     assert "compiled updates match the plain path" in train("fast", *settings, "engine.compile=true")
     assert counters["stats"]["unique_graphs"] - graphs == 2  # T's and f's
     assert 0 < difference(tmp_path, "fast", "plain") < 1e-3
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["map.kind=mlp engine.precision=bf16", "map.kind=skip map.frequency=2 potential.kind=gated", "data.shards={ids}"],
+)
+def test_every_kind_of_text_run_traces_as_one_graph(train, id_shards, monkeypatch, overrides):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # all but the slow last stage
+    monkeypatch.setattr("monge_dist.engines.precision.has_bf16", lambda _: False)
+    assert "are in use" in train("fast", "engine.compile=true", *overrides.format(ids=id_shards).split())
 
 
 def broken(function, **_):

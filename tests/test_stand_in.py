@@ -28,7 +28,7 @@ OTHERS = ("annulus", "gradient_field", "inpainting")
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, shards):
+def runs(tmp_path_factory, shards, id_shards):
     folder = tmp_path_factory.mktemp("stand-in")
     (folder / "photos").mkdir()
     for number in range(60):
@@ -38,6 +38,7 @@ def runs(tmp_path_factory, shards):
     jobs = {name: {"recipe": "products", "overrides": tiny(shards, *STEPS, *more)} for name, more in TEXT.items()}
     for name in ("tokens", "pooled", "pieces"):
         run_job(jobs[name], folder / f"{name}-cpu", World(torch.device("cpu")))
+    jobs["ids"] = {"recipe": "products", "overrides": tiny(id_shards, *STEPS)}
     jobs["stopped"] = jobs["tokens"] | {"stop_at": 7, "folder": "resumed"}
     jobs["resumed"] = jobs["tokens"]
     jobs["wide"] = {"recipe": "embeddings", "overrides": tiny(shards, "map.width=2048", "train.steps=1")}
@@ -55,7 +56,7 @@ def facts(runs, name):
     return found
 
 
-@pytest.mark.parametrize("name", [*TEXT, *OTHERS])
+@pytest.mark.parametrize("name", [*TEXT, "ids", *OTHERS])
 def test_a_round_waits_once_and_moves_its_data_at_once(runs, name):
     found = facts(runs, name)
     assert "finished at step 20" in found["output"]
