@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -22,7 +22,6 @@ import webdataset
 
 from benchmarks import synthetic
 from benchmarks.harness import trainer_for
-from monge_dist.data.order import SampleOrder
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.stream import BatchShare, BlockStream
 from monge_dist.training.tally import Tally
@@ -30,15 +29,19 @@ from monge_dist.training.tally import Tally
 WIDTH, CONTEXT, BATCH = 768, 77, 225
 ROWS, PLAIN_ROWS = 50_000, 20 * BATCH
 RANKS = (1, 8, 64, 256)
-LINKED_SHARDS = 1400  # of 90 blocks each: 32 M captions
+LINKED_SHARDS = 1432  # of 90 blocks each: 33 M captions
 
 
 def our_rows_per_second(shards: Path) -> float:
     """Mixed, checked against their checksums and cut into batches, over four epochs after four to warm up."""
-    blocks, batches = ShardSet(str(shards)).part("text"), 4 * ROWS // BATCH
-    with closing(BlockStream(blocks, BatchShare(BATCH), [0], 64, lambda rows: rows)) as stream:
+    batches = 4 * ROWS // BATCH
+    with _caption_stream(shards, BatchShare(BATCH)) as stream:
         _seconds_to_draw(stream, batches)
         return batches * BATCH / _seconds_to_draw(stream, batches)
+
+
+def _caption_stream(shards: Path, share: BatchShare) -> closing[BlockStream]:
+    return closing(BlockStream(ShardSet(str(shards)).part("text"), share, [0], 64, lambda rows: rows))
 
 
 def _seconds_to_draw(stream: BlockStream, batches: int) -> float:
@@ -56,21 +59,19 @@ def loader_rows_per_second(scratch: Path) -> dict[str, float]:
     """
     synthetic.write_linked_shards(shards := scratch / "linked", LINKED_SHARDS, WIDTH, parts=["text"])
     turns: dict[int, list[float]] = {ranks: [] for ranks in RANKS}
-    with on_cores(1):
-        for turn in range(5):
-            for ranks, speeds in turns.items():
-                share = BatchShare(BATCH * ranks, rank=ranks * (2 * turn + 1) // 10, ranks=ranks)
-                speeds.append(_steady_rows_per_second(shards, share, turn))
+    with on_cores(1), ExitStack() as stack:
+        shares = (BatchShare(BATCH * ranks, ranks // 2, ranks) for ranks in RANKS)
+        streams = [stack.enter_context(_caption_stream(shards, share)) for share in shares]
+        # Rows come a window at a time, so the clock starts and stops where the lone rank has just got one.
+        arrivals = (window.positions[0] // BATCH + 1 for window in streams[0].order.windows(0, range(BATCH)))
+        drawn = 0
+        for _ in range(9):
+            _, start, _, _, end = islice(arrivals, 5)  # the first two use up what was read ahead between turns
+            for stream in streams:
+                _seconds_to_draw(stream, start - drawn)
+                turns[stream.share.ranks].append((end - start) * BATCH / _seconds_to_draw(stream, end - start))
+            drawn = end
     return {str(ranks): round(median(speeds)) for ranks, speeds in turns.items()}
-
-
-def _steady_rows_per_second(shards: Path, share: BatchShare, seed: int) -> float:
-    """Rows come a window at a time, so the clock starts and stops where a lone rank has just got one."""
-    with closing(BlockStream(ShardSet(str(shards)).part("text"), share, [seed], 64, lambda rows: rows)) as stream:
-        lone = SampleOrder(stream.order.block_sizes, BATCH, 64, [seed]).windows(0, range(BATCH))
-        firsts = [window.positions[0] // BATCH + 1 for window in islice(lone, 9)]
-        _seconds_to_draw(stream, firsts[3])
-        return (firsts[8] - firsts[3]) * BATCH / _seconds_to_draw(stream, firsts[8] - firsts[3])
 
 
 def write_plain_tar(tar: Path) -> None:
