@@ -63,8 +63,8 @@ def test_seeds_give_other_orders():
 
 def test_a_rank_reads_its_share_of_the_blocks_and_a_resume_none_from_before():
     blocks = Numbers([64] * 6400)
-    draw(blocks, BatchShare(256, rank=1, ranks=4), count=1, mix=64, start=1000)
-    assert len(blocks.reads) <= 2 * (64 // 4 + 2)  # this window and the next
+    draw(blocks, BatchShare(256, rank=1, ranks=4), count=20 * 16, mix=64, start=1000)
+    assert len(blocks.reads) <= (21 + 3) * (64 // 4 + 2)  # the windows that it drew on, and three read ahead
 
 
 def test_planning_and_reading_do_not_grow_with_the_ranks():
@@ -132,7 +132,7 @@ def caption_ids(part, share, count):
     return ids.reshape(count, -1)
 
 
-@pytest.mark.parametrize("share", [BatchShare(20), BatchShare(21, rank=1, ranks=3)])
+@pytest.mark.parametrize("share", [BatchShare(20), BatchShare(21, rank=1, ranks=3), BatchShare(80, rank=2, ranks=9)])
 def test_stored_captions_come_whole_and_stay_valid(captions, share):
     part = ShardSet(str(captions)).part("text")
     assert (caption_ids(part, share, 100) == draw(Numbers(part.block_sizes), share, 100)).all()

@@ -56,7 +56,8 @@ class _Column:
 
     def __init__(self, name: str, window: Window, blocks: Sequence[OpenBlock], recycler: Recycler) -> None:
         self.recycler, self.lock = recycler, threading.Lock()
-        self.places, self.size, self.lengths = window.places, len(window.positions), None
+        self.places, self.size = window.places, len(window.positions)
+        self.lengths: np.ndarray | None = None
         self.arrays: dict[np.dtype, np.ndarray] = {}  # by type, since one shard may hold fp16 and the next fp32
         self.types: dict[int, np.dtype] = {}
         if name in blocks[0].lengths:

@@ -23,11 +23,23 @@ _MOST_ROWS_PER_BLOCK_IN_A_BATCH = 32
 
 @dataclass(frozen=True)
 class Window:
-    """One rank's part of a window."""
+    """One rank's part of a window, or of several in a row."""
 
     positions: np.ndarray  # in the stream, ascending
     blocks: list[int]
     places: list[np.ndarray]  # for each row of each block, its index in `positions`, or UNWANTED
+
+    @staticmethod
+    def joined(windows: Iterator["Window"], least_blocks: int) -> "Window":
+        """As many of the next `windows` as it takes to have so many blocks."""
+        first = next(windows)
+        positions, blocks, places = [first.positions], list(first.blocks), list(first.places)
+        while len(blocks) < least_blocks:
+            window, before = next(windows), sum(map(len, positions))
+            positions.append(window.positions)
+            blocks += window.blocks
+            places += [np.where(own == UNWANTED, UNWANTED, own + before) for own in window.places]
+        return Window(np.concatenate(positions), blocks, places)
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,6 @@ class SampleOrder:
         self.epoch_rows = int(block_sizes.sum())
         least_blocks = max(mix_blocks, batch // _MOST_ROWS_PER_BLOCK_IN_A_BATCH)
         self.windows_per_epoch = max(1, len(block_sizes) // least_blocks)
-        self.blocks_per_window = -(-len(block_sizes) // self.windows_per_epoch)
 
     def windows(self, start: int, columns: range) -> Iterator[Window]:
         """The positions from `start` on whose place in their batch is in `columns`."""
@@ -81,8 +92,8 @@ class SampleOrder:
         return int(epoch.bounds[epoch.window_at(position)])
 
     def _deal(self, epoch: int) -> _Epoch:
-        table = np.arange(self.blocks_per_window * self.windows_per_epoch, dtype=np.int32)
-        table = table.reshape(self.blocks_per_window, -1)
+        stretches = -(-len(self.block_sizes) // self.windows_per_epoch)
+        table = np.arange(stretches * self.windows_per_epoch, dtype=np.int32).reshape(stretches, -1)
         np.random.default_rng([*self.seed, epoch, 0]).permuted(table, axis=1, out=table)
         sizes = np.zeros(table.size, dtype=np.int32)
         sizes[: len(self.block_sizes)] = self.block_sizes

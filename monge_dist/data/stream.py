@@ -1,8 +1,7 @@
 """Endless batches from numbered blocks, read ahead in threads."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +16,6 @@ from monge_dist.data.gathering import Gatherer, OpenBlock
 from monge_dist.data.order import VERSION, SampleOrder, Window
 
 PARALLEL_READS = 8  # hides the latency of remote storage
-_MOST_WINDOWS_AHEAD = 4
 _BLOCK_ROWS = 1024
 
 
@@ -84,12 +82,10 @@ class BlockStream:
         is_kept = is_small and self.order.windows_per_epoch == 1
         self.read_block = cache(blocks.read_block) if is_kept else blocks.read_block
         self.stored = blocks if isinstance(blocks, StoredBlocks) and not is_kept else None
-        # One of many ranks has few blocks in a window, so it takes several windows to keep the fetchers busy.
-        own_blocks = -(-self.order.blocks_per_window // share.ranks)
-        self.windows_ahead = min(-(-2 * PARALLEL_READS // own_blocks), _MOST_WINDOWS_AHEAD) if self.stored else 1
+        # One of many ranks has too few blocks in a window to keep the fetchers busy, so it reads several at a time.
+        self.least_blocks = mix_blocks // 2
         self.gatherer = Gatherer()
-        self.planner = ThreadPoolExecutor(1, thread_name_prefix="plan")
-        self.readers = ThreadPoolExecutor(self.windows_ahead, thread_name_prefix="read-ahead")
+        self.reader = ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
         self.fetchers = ThreadPoolExecutor(PARALLEL_READS, thread_name_prefix="fetch")
         self._seek(0)
 
@@ -116,8 +112,8 @@ class BlockStream:
         )
 
     def close(self) -> None:
-        for threads in (self.fetchers, self.readers, self.planner):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self.fetchers.shutdown(wait=False, cancel_futures=True)
+        self.reader.shutdown(wait=False, cancel_futures=True)
 
     def _seek(self, position: int) -> None:
         self.consumed = position
@@ -125,18 +121,14 @@ class BlockStream:
 
     def _read_ahead(self, start: int) -> Iterator[Rows]:
         windows = self.order.windows(start, self.share.columns)
-
-        def begin_next() -> Future[Rows]:
-            return self.readers.submit(self._gather, self.planner.submit(windows.__next__))
-
-        coming = deque(begin_next() for _ in range(self.windows_ahead))
+        coming = self.reader.submit(self._gather_next, windows)
         while True:
-            rows = coming.popleft().result()
-            coming.append(begin_next())
+            rows = coming.result()
+            coming = self.reader.submit(self._gather_next, windows)
             yield rows
 
-    def _gather(self, plan: Future[Window]) -> Rows:
-        window = plan.result()
+    def _gather_next(self, windows: Iterator[Window]) -> Rows:
+        window = Window.joined(windows, self.least_blocks)
         return self._read(window) | {"position": window.positions}
 
     def _read(self, window: Window) -> Rows:
