@@ -27,7 +27,8 @@ PUBLISHED += "optimizer.betas=[0.9,0.999] optimizer.weight_decay=0.01 optimizer.
 HELD_OUT, AXES = 2000, 48
 MINIATURE = "engine.kind=single engine.precision=fp32 map.width=64 potential.width=64"
 # The batch, the steps and a multiple of the rates: those of `embeddings`, and many small steps as `cc3m` takes.
-SCHEDULES = {"short": (256, 600, 1.0), "long": (32, 2400, 0.25)}
+# From the small batch, a growth of 256 is affordable.
+SCHEDULES = {"short": (256, 600, 1.0), "long": (256, 2400, 0.25), "long-small": (32, 2400, 0.25)}
 
 
 class Products:
@@ -63,6 +64,17 @@ class Products:
                 scoring += time.perf_counter() - paused
 
 
+def batch_scaling(products: Products) -> dict[str, dict[str, float]]:
+    """Every run sees the same number of samples, at the rates times the batch's growth to some power."""
+    results = {}
+    for growth, power in [(1, 0), *((growth, power) for growth in (4, 16) for power in (0, 0.5, 1))]:
+        rates = [f"map.lr={1e-3 * growth**power}", f"potential.lr={6e-4 * growth**power}"]
+        name = f"{growth}× batch, power {power}"
+        results[name] = products.train(f"train.batch={256 * growth}", f"train.steps={640 // growth}", *rates)
+        print(name, results[name], flush=True)
+    return results
+
+
 class Miniature:
     """The training rows alone, on their leading principal axes, so that large batches are cheap and no pair is seen."""
 
@@ -82,18 +94,19 @@ class Miniature:
     def energy(self, batch: int, steps: int, rate: float) -> float:
         """`rate` is a multiple of the recipe's rates."""
         recipe = load_recipe("embeddings", self.settings)
-        values = {"train.batch": batch, "train.steps": steps} | raised_rates(recipe, (), rate)
+        values = {"train.batch": batch, "train.steps": steps, **raised_rates(recipe, (), rate)}
         with trainer_for("embeddings", [*self.settings, *_words(values)]) as trainer:
             trainer.run()
             return float(f"{self.scorer(trainer.result()[0]['map'].cpu()(self.x))['energy'].value:.2g}")
 
 
 def compare_rules(miniature: Miniature, schedule: str, growths: list[int]) -> dict[str, float]:
-    """The rates rise by the root of the growth, and the steps fall by some power of it, or stop at `LEAST_STEPS`."""
+    """The steps fall by some power of the growth, or stop at `LEAST_STEPS`. The rates rise by its root, or by all."""
     (batch, steps, rate), results = SCHEDULES[schedule], {}
     for growth in growths:
         root, capped = growth**0.5, min(growth**0.5, steps / LEAST_STEPS)
         trials = [*((growth**power, root) for power in (1, 0.75, 0.5)), (capped, capped)]
+        trials += [(growth, growth)] * (steps / growth >= LEAST_STEPS)
         for fewer, faster in dict.fromkeys(trials):
             name = f"{growth}× batch, {math.ceil(steps / fewer)} steps, {faster:g}× rates"
             results[name] = miniature.energy(batch * growth, math.ceil(steps / fewer), rate * faster)
@@ -117,8 +130,8 @@ def _words(values: Mapping[str, float]) -> list[str]:
 
 def main() -> None:
     parser = data_parser(__doc__)
-    parser.add_argument("what", choices=["rules", "gpus", "time"])
-    parser.add_argument("--growths", type=int, nargs="+", default=[1, 4, 16], help="of the batch, or numbers of GPUs")
+    parser.add_argument("what", choices=["batch", "rules", "gpus", "time"])
+    parser.add_argument("--growths", type=int, nargs="+", default=[1, 8], help="of the batch, or numbers of GPUs")
     parser.add_argument("--schedule", choices=SCHEDULES, default="short", help="for `rules`")
     parser.add_argument("--limit", type=float, default=300, help="seconds after which the published settings give up")
     options = parser.parse_args()
@@ -127,6 +140,9 @@ def main() -> None:
             print(json.dumps(compare_rules(Miniature(options.data, scratch), options.schedule, options.growths)))
             return
         products = Products(options.data, scratch)
+        if options.what == "batch":
+            print(json.dumps(batch_scaling(products)))
+            return
         if options.what == "gpus":
             print(json.dumps(follow_rule(products, options.growths)))
             return

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from monge_dist.config.recipe import Recipe
 
 LR_EXPONENT = 0.5  # of the batch's growth
-LEAST_STEPS = 150  # with fewer, no rate makes up for the lost rounds
+LEAST_STEPS = 150  # some margin: at 75 steps a map was still about as good, and at 38 it was not
 SCALED_KEYS = ("train.batch", "train.steps", "map.lr", "potential.lr")
 
 
