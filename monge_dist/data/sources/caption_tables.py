@@ -9,10 +9,10 @@ from itertools import islice
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import parquet
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
+from monge_dist.data.tables.parquet import SerialParquetFile
 
 CAPTION_COLUMNS = ("caption", "text", "txt", "captions", "title", "description", "prompt", "comment")
 FILE_COLUMNS = ("file_name", "image_path", "file_path", "image_name", "image", "file", "path", "key", "image_id", "id")
@@ -49,7 +49,7 @@ def read_caption_table(location: Location) -> Iterator[tuple[str, str]]:
 def _rows(location: Location) -> Iterator[dict[str, Any]]:
     if location.suffix == ".parquet":
         with location.open() as file:
-            yield from (row for batch in parquet.ParquetFile(file).iter_batches() for row in batch.to_pylist())
+            yield from (row for batch in SerialParquetFile(file).batches(2**16) for row in batch.to_pylist())
         return
     with io.TextIOWrapper(location.open(), encoding="utf-8-sig", newline="") as text:
         yield from map(json.loads, filter(str.strip, text)) if location.suffix == ".jsonl" else _csv(text, location)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import parquet
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.ragged import Rows
@@ -13,15 +12,16 @@ from monge_dist.data.photos import PHOTO_EXTENSIONS
 from monge_dist.data.sources.caption_tables import CAPTION_COLUMNS, find_column
 from monge_dist.data.sources.unit import Tally, in_chunks, photo_sample
 from monge_dist.data.storage import Location
+from monge_dist.data.tables.parquet import SerialParquetFile
 
 _PHOTO_COLUMNS = (*PHOTO_EXTENSIONS, "image")
 
 
 @contextmanager
-def reading(location: Location) -> Iterator[parquet.ParquetFile]:
+def reading(location: Location) -> Iterator[SerialParquetFile]:
     try:
         with location.open() as file:
-            yield parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            yield SerialParquetFile(file, buffer_size=2**20)
     except pa.ArrowException as error:
         raise MongeError(f"{location} is not a readable Parquet file: {error}") from error
 
@@ -37,7 +37,7 @@ def parquet_chunks(location: Location, skipped: Tally) -> Iterator[Rows]:
         with reading(location) as file:
             wanted = (_PHOTO_COLUMNS, CAPTION_COLUMNS, ("key",), ("status",))
             columns = [find_column(file.schema_arrow.names, names) for names in wanted]
-            batches = file.iter_batches(64, columns=list(filter(None, columns)))
+            batches = file.batches(64, list(filter(None, columns)))
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                 photo, caption, key, status = (row.get(column) for column in columns)
                 if status not in (None, "success"):
@@ -55,7 +55,8 @@ def count_failed_downloads(metadata: Location, skipped: Tally) -> None:
     if metadata.exists():
         with reading(metadata) as file:
             if "status" in file.schema_arrow.names:
-                skipped.update(_failure(s) for s in file.read(["status"])[0].to_pylist() if s not in (None, "success"))
+                for batch in file.batches(2**16, ["status"]):
+                    skipped.update(_failure(s) for s in batch[0].to_pylist() if s not in (None, "success"))
 
 
 def _failure(status: str) -> str:

@@ -12,9 +12,19 @@ from monge_dist.data.storage import Location
 from monge_dist.data.tables.table import Table, chunk_rows, find_columns
 
 
+class SerialParquetFile(parquet.ParquetFile):
+    """Reads on the caller's thread. One of Arrow's that frees a Python object during shutdown aborts the process."""
+
+    def __init__(self, file: IO[bytes], buffer_size: int = 0) -> None:
+        super().__init__(file, buffer_size=buffer_size, pre_buffer=False)
+
+    def batches(self, rows: int, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        return self.iter_batches(rows, columns=columns, use_threads=False)
+
+
 def open_parquet(location: Location, wanted: list[str] | None) -> Table:
     with location.open() as file:
-        reader = parquet.ParquetFile(file)
+        reader = SerialParquetFile(file)
         index = (reader.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         fields = [field for field in reader.schema_arrow if field.name not in index]
         if not all(_is_list(field.type) for field in fields):
@@ -26,7 +36,7 @@ def open_parquet(location: Location, wanted: list[str] | None) -> Table:
         names, rows = [field.name for field in fields], reader.metadata.num_rows
         if not rows or not names:
             raise MongeError(f"{location} is empty")
-        first = next(reader.iter_batches(1, columns=names))
+        first = next(reader.batches(1, names))
         widths = [
             len(column[0].as_py() or ()) if _is_list(column.type) else 1 for column in first.select(names).columns
         ]
@@ -42,8 +52,7 @@ def open_parquet(location: Location, wanted: list[str] | None) -> Table:
 
     def read() -> Iterator[np.ndarray]:
         with location.open() as file:
-            batches = parquet.ParquetFile(file, pre_buffer=False).iter_batches(chunk_rows(sum(widths)), columns=names)
-            for batch in batches:
+            for batch in SerialParquetFile(file).batches(chunk_rows(sum(widths)), names):
                 yield np.hstack(list(map(values, batch.select(names).columns, names, widths)))
 
     has_lists = any(_is_list(field.type) for field in fields)
