@@ -72,17 +72,7 @@ def test_a_decoder_of_another_model_or_with_its_own_code_is_refused(tmp_path):
         DecoderFiles.find(DecoderSpec(name=str(tmp_path)), None, 768)
 
 
-@pytest.fixture
-def tiny_dinov2(tmp_path):
-    import transformers
-
-    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=28)
-    transformers.Dinov2Model(config).save_pretrained(tmp_path / "dinov2")
-    transformers.BitImageProcessor(size={"shortest_edge": 28}, crop_size=28).save_pretrained(tmp_path / "dinov2")
-    return tmp_path / "dinov2"
-
-
-def test_decoded_images_are_scored_alike_on_one_rank_and_two(cli, tmp_path, tiny_clip, tiny_dinov2):
+def test_decoded_images_are_scored_alike_on_one_rank_and_two(cli, tmp_path, tiny_clip):
     members = {}
     for number in range(90):
         members |= {f"{number}.jpg": encoded(photo(number)), f"{number}.txt": f"<b>photo</b> {number}".encode()}
@@ -106,7 +96,7 @@ def test_decoded_images_are_scored_alike_on_one_rank_and_two(cli, tmp_path, tiny
         "decoder.batch=16",
     ]
     settings += [
-        f"evaluate.dinov2={tiny_dinov2}",
+        f"evaluate.dinov2={tiny_pipelines.saved_dinov2(tmp_path / 'dinov2')}",
         f"evaluate.inception={tmp_path / 'absent'}",
         "evaluate.images=5",
         "evaluate.prior_steps=3",

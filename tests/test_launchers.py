@@ -1,21 +1,30 @@
-"""Ranks that other launchers start must form one job, with the engine that the recipe names."""
+"""Ranks that other launchers start must form one job, with the engine that the recipe names, and end in order."""
 
 import atexit
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
+from pyarrow import csv as arrow_csv
+from pyarrow import parquet
 
+from monge_dist import MongeError
+from monge_dist.config.ranks import loopback_environment
+from monge_dist.data.storage import Location
+from monge_dist.data.tables import csv_files, open_table
 from monge_dist.run.launcher import launch
 from tests.support import ON_CPU, PROGRAM, last_checkpoint, relative_error, run_process, tiny
 
 
 def test_torchrun_on_the_cpu_gives_real_deepspeed_on_two_ranks(shards, tmp_path):
-    """accelerate's own defaults would make two separate jobs of this, or drop DeepSpeed, and say nothing."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -50,16 +59,91 @@ def test_own_ranks_listen_on_loopback_and_end_together(shards, tmp_path, victim)
     assert victim == "launcher" or "rank 1 was killed by SIGKILL" in errors
 
 
-def test_a_finished_rank_skips_the_shutdown_in_which_gloo_can_abort():
+def report_threads_at_exit(*words):
+    """The program, which at last names its threads that are left."""
+    names = "[open(file).read().strip() for file in glob.glob('/proc/self/task/*/comm')]"
+    script = f"import atexit, glob; atexit.register(lambda: print('left:', {names})); import monge_dist.__main__"
+    return [sys.executable, "-c", script, *map(str, words)]
+
+
+def on_two_ranks(command, folder):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [subprocess.Popen(command, env=ON_CPU | loopback_environment(r, 2, folder), **options) for r in range(2)]
+    try:
+        return [(rank.communicate(timeout=120)[0], rank.returncode) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
+def test_no_thread_of_gloo_is_left_when_python_shuts_down(shards, tmp_path, engine):
+    """One that frees a tensor then would abort the process."""
+    words = ["train", "products", "--out", tmp_path / "run", *tiny(shards, f"engine.kind={engine}")]
+    for output, code in on_two_ranks(report_threads_at_exit(*words), tmp_path):
+        assert code == 0, output
+        assert "gloo" not in output.split("left:")[1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        ("threading.Thread(target=abort, args=['stalled']).start(); held.acquire()", "error: stalled\n"),
+        ("threading.Thread(target=held.acquire).start(); sys.exit('error: failed')", "error: failed\n"),
+    ],
+)
+def test_a_failing_rank_ends_though_one_of_its_threads_never_does(tmp_path, ending, said):
+    script = (
+        "import sys, threading\nfrom monge_dist.config.ranks import abort, run_and_exit\n"
+        f"(held := threading.Lock()).acquire()\ndef program(): {ending}\nrun_and_exit(program)"
+    )
+    assert on_two_ranks([sys.executable, "-c", script], tmp_path) == [(said, 1)] * 2
+
+
+def test_a_rank_ends_in_order(tmp_path):
     def work():
-        return bool(atexit.register(os.abort))
+        return bool(atexit.register((tmp_path / os.environ["RANK"]).touch))
 
     assert launch(work, 2)
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
 
 
 @pytest.mark.parametrize(("words", "code"), [(["--help"], 0), (["status", "nowhere"], 1), (["nothing"], 2)])
-def test_the_program_skips_that_shutdown_and_keeps_its_exit_code(words, code):
-    script = "import atexit, os; atexit.register(os.abort); from monge_dist.cli.app import main; main()"
-    ended = subprocess.run([sys.executable, "-c", script, *words], capture_output=True)
+def test_the_program_ends_in_order_with_its_exit_code(words, code):
+    ended = subprocess.run(report_threads_at_exit(*words), capture_output=True, text=True)
     assert ended.returncode == code
-    assert ended.stdout or ended.stderr
+    assert "left:" in ended.stdout
+    assert ended.stderr.count("error: ") == (code == 1)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_arrows_threads_never_touch_a_python_file(monkeypatch, tmp_path, suffix):
+    """They outlive the reader, and one that frees a Python object during the shutdown aborts the process."""
+    values, readers = np.random.default_rng(0).normal(size=(500, 4)), set()
+    write = arrow_csv.write_csv if suffix == ".csv" else parquet.write_table
+    write(pa.table(dict(zip("abcd", values.T, strict=True))), file := tmp_path / f"table{suffix}")
+
+    class Watched(io.BytesIO):
+        def read(self, *size):
+            readers.add(threading.get_ident())
+            return super().read(*size)
+
+    monkeypatch.setattr(Location, "open", lambda _: Watched(file.read_bytes()))
+    monkeypatch.setattr(csv_files, "_BLOCK_BYTES", 1000)
+    np.testing.assert_allclose(np.concatenate(list(open_table(str(file)).chunks())), values, rtol=1e-6)
+    assert readers == {threading.get_ident()}
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("fault", ["1,x", "1,2,3"])
+def test_a_csv_read_in_blocks_names_the_same_row(monkeypatch, tmp_path, ending, fault):
+    lines = ["A title", "a,b", *["1.5,2", " ", "3,4", ""] * 20_000, fault, "5,6"]
+    (file := tmp_path / "table.csv").write_bytes(ending.join(lines).encode())
+    messages = set()
+    for size in (2**22, 1001):
+        monkeypatch.setattr(csv_files, "_BLOCK_BYTES", size)
+        with pytest.raises(MongeError, match=r"ow #?600\d\d") as refusal:
+            list(open_table(str(file)).chunks())
+        messages.add(str(refusal.value))
+    assert len(messages) == 1

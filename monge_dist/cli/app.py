@@ -1,6 +1,6 @@
 """The `monge-dist` program."""
 
-import atexit
+import os
 import sys
 import time
 from pathlib import Path
@@ -10,8 +10,8 @@ from typer import Argument, Option, Typer
 
 from monge_dist.cli import cluster, shards
 from monge_dist.cli.options import NewRun, Nproc, Overrides, RecipeName, Run, Workers
-from monge_dist.config.errors import errors_as_messages, redact
-from monge_dist.config.ranks import leave
+from monge_dist.config.errors import MongeError, errors_as_messages, redact
+from monge_dist.config.ranks import run_and_exit
 from monge_dist.config.signals import STOPPED_EXIT_CODE, warnings_held_back
 
 if TYPE_CHECKING:
@@ -36,9 +36,11 @@ Decoder = Annotated[
 @app.command()
 def demo(out: NewRun = "runs/demo", overrides: Overrides = None, nproc: Nproc = None) -> None:
     """Run the whole text-to-image pipeline in miniature, with no network."""
-    from monge_dist.run.launcher import gpu_count
+    from monge_dist.config.loading import load_recipe
+    from monge_dist.core.gpus import gpu_count
 
-    train("launch/demo", out, overrides, nproc or min(2, gpu_count() or 2))
+    gpus = gpu_count(load_recipe("launch/demo", overrides or []).engine.device)
+    train("launch/demo", out, overrides, nproc or min(2, gpus or 2))
     evaluate(out)
 
     from monge_dist.run.demo import draw_held_out_captions
@@ -63,15 +65,15 @@ def train(
 
     resolved = load_recipe(recipe, overrides or [])
 
+    from monge_dist.core.gpus import usable_gpus
     from monge_dist.run.folder import RunFolder
     from monge_dist.run.plan import RunPlan
     from monge_dist.run.preflight import open_inputs
 
     folder = RunFolder(out)
-    _run(
-        RunPlan(resolved, folder, open_inputs(resolved, folder), started, stated=tuple(stated_values(overrides or []))),
-        nproc,
-    )
+    with usable_gpus(resolved.engine.device):  # before the data, which can take minutes to read or repack
+        inputs = open_inputs(resolved, folder)
+    _run(RunPlan(resolved, folder, inputs, started, stated=tuple(stated_values(overrides or []))), nproc)
 
 
 @app.command()
@@ -109,7 +111,7 @@ def _run(plan: "RunPlan", nproc: int | None) -> None:
 def evaluate(
     run: Run,
     overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="The recipe's evaluate.* and decoder.* keys.")
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="evaluate.*, decoder.* and engine.device.")
     ] = None,
     decoder: Decoder = None,
     text_emb: Annotated[str | None, Option(metavar="FILE", help="Score these pairs, with --image-emb.")] = None,
@@ -172,6 +174,35 @@ def apply(
     print(f"wrote {apply.apply(run, source, out, masks)} to {redact(out)}")
 
 
+@app.command()
+def download(
+    recipe: Annotated[
+        str | None, Argument(metavar="[RECIPE]", help="A TOML file, a shipped recipe's name, or a run folder.")
+    ] = None,
+    overrides: Overrides = None,
+    clip: Annotated[str | None, Option(metavar="NAME", help="An open_clip model, for `shards build`.")] = None,
+    pretrained: Annotated[str | None, Option(metavar="TAG", help="Its weights.", show_default="openai")] = None,
+    site: Annotated[str | None, Option(metavar="PROFILE", help="Download into the cache that its jobs use.")] = None,
+) -> None:
+    """Download the decoder, the CLIP model and the metrics' weights, for nodes that have no network."""
+    from monge_dist.cluster.inherited import as_in_a_job
+    from monge_dist.config.site import SITE_PREFIX, load_site
+
+    if not (recipe or clip) or (pretrained and not clip):
+        raise MongeError("name a recipe, a run folder or --clip; --pretrained goes with --clip")
+    words = overrides or []
+    site_words = [word.removeprefix(SITE_PREFIX) for word in words if word.startswith(SITE_PREFIX)]
+    profile = load_site(site or "generic", site_words)
+    with as_in_a_job(profile):
+        if "HF_HUB_OFFLINE" in profile.environment:  # it is meant for the nodes
+            os.environ["HF_HUB_OFFLINE"] = "0"
+
+        from monge_dist.run import download
+
+        wanted = download.weights_of(recipe, [w for w in words if not w.startswith(SITE_PREFIX)]) if recipe else []
+        download.download(wanted + ([download.weights_of_clip(clip, pretrained)] if clip else []))
+
+
 for command in (cluster.submit, cluster.status, cluster.check):
     app.command()(command)
 
@@ -182,10 +213,4 @@ def run_command() -> None:
 
 
 def main() -> None:
-    code = 1
-    atexit.register(lambda: leave(code))  # registered first, so the libraries' own handlers still run
-    try:
-        run_command()
-    except SystemExit as ended:
-        code = ended.code if isinstance(ended.code, int) else int(ended.code is not None)
-        raise
+    run_and_exit(run_command)

@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 
+from monge_dist.config.gpus import is_cpu_asked_for
+
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if not is_cpu_asked_for() and torch.cuda.is_available() else "cpu")
 
 
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -18,4 +20,4 @@ def has_bf16(device: torch.device) -> bool:
     """Whether the device multiplies bf16 matrices in hardware. Elsewhere bf16 is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

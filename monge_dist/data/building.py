@@ -88,6 +88,10 @@ class Build:
     def has_encoded(self) -> bool:
         return len(self._left("done")) < len(self.units)
 
+    @property
+    def is_encoded(self) -> bool:
+        return not self._left("done")
+
     @cached_property
     def split(self) -> Split:
         def hashes(is_test: bool = False) -> Iterator[np.ndarray]:

@@ -33,6 +33,7 @@ class ClipConverter:
     clip: ClipId | None
     tokens: Tokens
     load_encoder: Callable[[], Encoder] = field(repr=False)
+    runs_clip: bool = field(default=True, repr=False)  # as far as the first rows tell
     is_checked: bool = field(default=False, repr=False)
 
     hashes = staticmethod(row_hashes)

@@ -1,6 +1,7 @@
-"""What a frozen decoder was made for, from its configuration alone."""
+"""What a frozen decoder was made for, from its configuration alone, and where its weights are."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from monge_dist.config.clip import DEFAULT_CLIP, ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.config.paths import expand_builtin
 from monge_dist.config.specs import DecoderSpec
+from monge_dist.data.hub import cached_file, is_on_hub, reach_hub
+from monge_dist.data.weights import DOWNLOAD_HINT, Weights, safetensors_in
 
 UNCLIP, KANDINSKY_2_1, KANDINSKY_2_2, SMALL = (
     "StableUnCLIPImg2ImgPipeline",
@@ -28,6 +31,8 @@ _PUBLISHED_CLIPS = {
     1280: ClipId(name="ViT-bigG-14", pretrained="laion2b_s39b_b160k"),
 }
 _LIBRARIES = (None, "diffusers", "transformers", "kandinsky", "stable_diffusion")
+_WITHOUT_WEIGHTS = ("scheduler", "tokenizer", "feature_extractor")
+_WITHDRAWN = "stabilityai/stable-diffusion-2-1-unclip"
 
 
 @dataclass(frozen=True)
@@ -38,14 +43,14 @@ class DecoderFiles:
     clip: ClipId | None
 
     @staticmethod
-    def find(spec: DecoderSpec, clip: ClipId | None, width: int) -> "DecoderFiles":
-        """Refuses a decoder that was made for other embeddings than these."""
+    def find(spec: DecoderSpec, clip: ClipId | None, width: int | None) -> "DecoderFiles":
+        """Refuses a decoder that was made for other embeddings than these, as far as they are known."""
         name = spec.name or ""
         try:
             files = _describe(expand_builtin(name))
         except (OSError, ValueError, KeyError) as error:
-            raise MongeError(f"cannot open the decoder {name}: {str(error).splitlines()[0]}") from error
-        if files.width != width:
+            raise MongeError(f"cannot open the decoder {name}: {str(error).splitlines()[0]}{_advice(name)}") from error
+        if width and files.width != width:
             raise MongeError(
                 f"the decoder {name} takes embeddings of width {files.width}, and the images' have {width}"
             )
@@ -54,7 +59,39 @@ class DecoderFiles:
                 f"the decoder {name} was made for the CLIP model {files.clip}, and the embeddings are from {clip}; "
                 "if that is the same model by another name, set decoder.same_clip=true"
             )
-        return DecoderFiles(files.path, files.family, width, clip or files.clip)
+        return DecoderFiles(files.path, files.family, files.width, clip or files.clip)
+
+    @property
+    def runs_clip(self) -> bool:
+        """Kandinsky guides away from the embedding of a blank image."""
+        return self.family in (KANDINSKY_2_1, KANDINSKY_2_2)
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(f"the decoder {self.path}", self._files, self._fetch if is_on_hub(self.path) else None)
+
+    def _files(self) -> Iterator[Path]:
+        if self.family == SMALL:
+            yield from safetensors_in(Path(self.path))
+            return
+        index = cached_file(self.path, "model_index.json")
+        for name, part in json.loads(index.read_text()).items():
+            if isinstance(part, list) and part[0]:
+                if not any((folder := index.parent / name).glob("*")):
+                    raise FileNotFoundError(f"{folder} is missing or empty")
+                if not any(kind in name for kind in _WITHOUT_WEIGHTS):
+                    yield from (folder / "config.json", *safetensors_in(folder))
+
+    def _fetch(self) -> None:
+        from diffusers import DiffusionPipeline
+
+        DiffusionPipeline.download(self.path, use_safetensors=True)
+
+
+def _advice(name: str) -> str:
+    if name.startswith(_WITHDRAWN) and not Path(name).exists():
+        return f"; Stability AI has withdrawn it, and there is a copy at sd2-community/{name.partition('/')[2]}"
+    return f"; {DOWNLOAD_HINT}" if is_on_hub(expand_builtin(name)) and not reach_hub() else ""
 
 
 def _describe(path: str) -> DecoderFiles:
@@ -74,8 +111,8 @@ def _describe(path: str) -> DecoderFiles:
 
 
 def _read(path: str, file: str) -> dict[str, Any]:
-    if Path(path).is_absolute() or Path(path).is_dir():
-        return json.loads((Path(path) / file).read_text())
-    from huggingface_hub import hf_hub_download
+    if is_on_hub(path) and reach_hub():
+        from huggingface_hub import hf_hub_download
 
-    return json.loads(Path(hf_hub_download(path, file)).read_text())
+        return json.loads(Path(hf_hub_download(path, file)).read_text())
+    return json.loads(cached_file(path, file).read_text())

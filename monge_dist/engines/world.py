@@ -1,10 +1,13 @@
 """The ranks of a job."""
 
 import os
+import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from tempfile import TemporaryDirectory
 
 import torch
@@ -13,7 +16,7 @@ from torch import Tensor, distributed
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import RENDEZVOUS_VARIABLE, environment, launched_ranks, loopback_environment
 from monge_dist.config.specs import EngineSpec
-from monge_dist.core.hardware import default_device
+from monge_dist.core.gpus import take_gpu, usable_gpus
 from monge_dist.engines.roll_call import RollCall
 
 _GRACE_SECONDS = 30  # torch gives up so much later than the roll call does
@@ -77,45 +80,46 @@ class World:
 @contextmanager
 def join_world(spec: EngineSpec, joins_launcher: bool = True) -> Iterator[World]:
     """Join the ranks that the launcher's environment describes, or stand alone."""
-    if joins_launcher and launched_ranks() is not None:
-        with _process_group(os.environ.get(RENDEZVOUS_VARIABLE, "env://"), spec.timeout) as world:
-            yield world
-    elif spec.kind in ("ddp", "deepspeed"):  # they need a process group even when it has one member
-        with (
-            TemporaryDirectory() as folder,
-            environment(loopback_environment(0, 1, folder)),
-            _process_group(os.environ[RENDEZVOUS_VARIABLE], spec.timeout) as world,
-        ):
-            yield world
-    else:
-        yield World(default_device())
+    with usable_gpus(spec.device) as gpus:
+        if joins_launcher and launched_ranks() is not None:
+            with _process_group(spec, gpus) as world:
+                yield world
+        elif spec.kind in ("ddp", "deepspeed"):  # they need a process group even when it has one member
+            with (
+                TemporaryDirectory() as folder,
+                environment(loopback_environment(0, 1, folder)),
+                _process_group(spec, gpus) as world,
+            ):
+                yield world
+        else:
+            yield World(torch.device("cuda" if gpus else "cpu"))
 
 
 @contextmanager
-def _process_group(rendezvous: str, timeout: float) -> Iterator[World]:
-    from accelerate import PartialState
-
+def _process_group(spec: EngineSpec, gpus: int) -> Iterator[World]:
     if distributed.is_initialized():
         raise MongeError("this process is in a process group already; use engine.kind=single, or nproc above 1")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    on_gpu = torch.cuda.is_available()
-    if on_gpu and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
-        raise MongeError(f"more ranks than the {torch.cuda.device_count()} GPUs of this machine; lower --nproc")
-    roll_call = None
+    device = torch.device("cuda", take_gpu(gpus)) if gpus else torch.device("cpu")
+    patience, roll_call = timedelta(seconds=spec.timeout + _GRACE_SECONDS), None
     try:
-        # Without `cpu`, accelerate makes each CPU rank a job of its own, and says nothing.
-        patience = timedelta(seconds=timeout + _GRACE_SECONDS)
-        state = PartialState(cpu=not on_gpu, init_method=rendezvous, rank=rank, world_size=size, timeout=patience)
-        if not distributed.is_initialized() or (state.process_index, state.num_processes) != (rank, size):
-            raise MongeError(f"rank {rank} of {size} came up as {state.process_index} of {state.num_processes}")
+        url = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
+        store = next(distributed.rendezvous(url, rank, size, timeout=patience))[0]
+        store.set_timeout(patience)
+        _check_devices(store, rank, size, str(torch.cuda.get_device_properties(device).uuid) if gpus else "")
+        _import_before_the_group(spec, device)
+        own_keys = distributed.PrefixStore("group", store)
+        backend = "nccl" if gpus else "gloo"
+        distributed.init_process_group(backend, timeout=patience, world_size=size, rank=rank, store=own_keys)
         if size > 1:
-            roll_call = RollCall(distributed.distributed_c10d._get_default_store(), rank, size, timeout)
-        world = World(state.device if on_gpu else torch.device("cpu"), rank, size, roll_call)
-        yield world
+            roll_call = RollCall(store, rank, size, spec.timeout)
+        world = World(device, rank, size, roll_call)
+        with environment(_naming_the_gpu(device)):
+            yield world
         world.total(0)
         if roll_call:
             roll_call.close()
-        distributed.destroy_process_group()
+        _destroy_group()
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or "gloo" in str(error):
             cause = roll_call.find_culprits() if roll_call else str(error).splitlines()[0]
@@ -124,6 +128,38 @@ def _process_group(rendezvous: str, timeout: float) -> Iterator[World]:
     finally:
         if roll_call:
             roll_call.close()
-        if distributed.is_initialized() and size == 1:
-            distributed.destroy_process_group()
-        PartialState._reset_state()
+        if distributed.is_initialized() and (size == 1 or not gpus):  # NCCL would wait for the other ranks
+            _destroy_group()
+
+
+def _check_devices(store: distributed.Store, rank: int, size: int, gpu: str) -> None:
+    """Before NCCL starts, which would fail obscurely or hang. `gpu` is a UUID, or empty on a CPU."""
+    store.set(f"device/{rank}", f"{socket.gethostname()} {gpu}")
+    places = [place.decode().rpartition(" ") for place in store.multi_get([f"device/{n}" for n in range(size)])]
+    if not any(uuid for _, _, uuid in places):
+        return
+    for number, (host, _, uuid) in enumerate(places):
+        if not uuid:
+            raise MongeError(f"rank {number} on {host} has no GPU, and other ranks have one")
+        if (first := places.index(places[number])) != number:
+            raise MongeError(f"ranks {first} and {number} share one GPU on {host}; start one rank for each GPU")
+
+
+def _naming_the_gpu(device: torch.device) -> dict[str, str]:
+    """DeepSpeed takes the local rank as its GPU's index, and wants Open MPI's to agree."""
+    names = os.environ.keys() & {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"}
+    return dict.fromkeys(names, str(device.index)) if device.type == "cuda" else {}
+
+
+def _import_before_the_group(spec: EngineSpec, device: torch.device) -> None:
+    """These modules have the group as a default argument. Imported later, they would keep its threads alive."""
+    import_module("torch.distributed.nn")
+    if spec.kind == "deepspeed":
+        os.environ["DS_ACCELERATOR"] = device.type  # read on import; unset, DeepSpeed guesses and warns
+        import_module("deepspeed")
+
+
+def _destroy_group() -> None:
+    """Through DeepSpeed once it is in use, since it holds on to a group of its own."""
+    comm = sys.modules.get("deepspeed.comm")
+    (comm if comm and comm.is_initialized() else distributed).destroy_process_group()

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import environment
 from monge_dist.config.specs import EvaluateSpec
+from monge_dist.data.metric_files import INCEPTION_URL, inception_file
 from monge_dist.data.photos import shrunk
 from monge_dist.evaluation.estimates import Estimate, Scores
 
@@ -94,11 +94,13 @@ def kernel_distance(made: Tensor, real: Tensor) -> Estimate:
 
 
 def _inception(weights: str | None, device: torch.device) -> Extractor:
-    from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
-    file = Path(weights or Path(torch.hub.get_dir(), "checkpoints", URL_INCEPTION_V3.rpartition("/")[2]))
-    if not file.is_file():
-        raise MongeError(f"there are no Inception weights; download {URL_INCEPTION_V3} and set evaluate.inception")
+    if not (file := inception_file(weights)).is_file():
+        raise MongeError(
+            f"there are no Inception weights; run `monge-dist download RUN`, or get {INCEPTION_URL} "
+            "and set evaluate.inception"
+        )
     try:
         with environment({"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}):  # the library would unpickle anything
             model = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(file)).eval().to(device)

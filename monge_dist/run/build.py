@@ -14,8 +14,10 @@ import numpy as np
 from monge_dist.config.build import BuildSpec
 from monge_dist.config.clip import DEFAULT_CLIP, ClipId
 from monge_dist.config.errors import MongeError
+from monge_dist.core.gpus import gpu_count, take_gpu
 from monge_dist.core.ragged import Rows, row_count
 from monge_dist.data.building import Build, Converter
+from monge_dist.data.clip_files import require_clip
 from monge_dist.data.converters import ClipConverter, PixelConverter
 from monge_dist.data.shard_writer import check_destination
 from monge_dist.data.sources.arrays import Side, array_units
@@ -40,8 +42,9 @@ def plan_build(spec: BuildSpec, out: str, overwrite: bool = False) -> Build:
 
 def build(spec: BuildSpec, out: str, overwrite: bool = False, nproc: int | None = None) -> None:
     """Does whatever is left to do."""
-    check_nproc(nproc, None)
     planned = plan_build(spec, out, overwrite)
+    check_nproc(nproc, None, gpu_count() if _clip_to_run(planned) else 0)
+    check_clip(planned, fetches=True)
 
     def run(stage: str) -> None:
         if (workers := min(nproc or 1, len(planned.units))) > 1:
@@ -58,6 +61,18 @@ def build(spec: BuildSpec, out: str, overwrite: bool = False, nproc: int | None 
         raise
     run("encode")
     planned.finish()
+
+
+def check_clip(planned: Build, fetches: bool) -> None:
+    if clip := _clip_to_run(planned):
+        require_clip(clip, fetches)
+
+
+def _clip_to_run(planned: Build) -> ClipId | None:
+    converter = planned.converter
+    if isinstance(converter, ClipConverter) and converter.runs_clip and not planned.is_encoded:
+        return converter.clip
+    return None
 
 
 def repacking(spec: BuildSpec, run_folder: Path) -> tuple[str, Callable[[], None]]:
@@ -140,7 +155,8 @@ def _clip_converter(spec: BuildSpec, units: Sequence[Unit]) -> ClipConverter:
         files = {"the image embeddings": spec.image_emb, "the text embeddings": spec.text_emb}
         listing = " and ".join(f"{files.get(name) or name} has width {width}" for name, width in widths.items())
         raise MongeError(f"{listing}; they must be equal")
-    return ClipConverter(clip, tokens, partial(_load_encoder, clip))
+    runs_clip = needs_clip or (clip is not None and any("caption" in rows for rows in samples))  # to check embeddings
+    return ClipConverter(clip, tokens, partial(_load_encoder, clip), runs_clip)
 
 
 def _first_rows(units: Sequence[Unit]) -> Rows:
@@ -148,12 +164,11 @@ def _first_rows(units: Sequence[Unit]) -> Rows:
 
 
 def _load_encoder(clip: ClipId | None) -> "Encoder":
-    import torch
-
     from monge_dist.networks.clip import ClipEncoder
 
     if clip is None:
         raise MongeError("some of the input needs a CLIP model to encode it; name one with --clip")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if gpus := gpu_count():
+        take_gpu(gpus)
+    require_clip(clip)
     return ClipEncoder(clip)

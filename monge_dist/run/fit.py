@@ -9,6 +9,7 @@ from monge_dist.config.loading import flatten, override, parse, parse_recipe, pu
 from monge_dist.config.paths import IN_MEMORY
 from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.config.specs import MONOTONE_KINDS
+from monge_dist.core.gpus import usable_gpus
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.plan import RunPlan
 from monge_dist.run.preflight import array_inputs
@@ -40,7 +41,8 @@ def plan_fit(
         (data, weights if weights is not None else getattr(asked.data, f"{role}_weights"))
         for role, (data, weights) in (("source", source), ("target", target))
     ]
-    inputs = array_inputs(sides[0], sides[1], asked.cost, function)
+    with usable_gpus(asked.engine.device):
+        inputs = array_inputs(sides[0], sides[1], asked.cost, function)
 
     width, rows = (
         max(inputs.source.width, inputs.target.width),

@@ -7,6 +7,7 @@ from typing import Any
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.core.hardware import default_device
+from monge_dist.data.clip_files import require_clip
 from monge_dist.run.evaluate import recipe_for_use
 from monge_dist.run.export import ExportedMap
 from monge_dist.run.folder import RunFolder
@@ -25,6 +26,7 @@ def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: M
         )
     if not all(caption.strip() for caption in captions):
         raise MongeError("a caption is empty")
+    require_clip(exported.description.clip)
     spec, reader = recipe.decoder, CaptionReader(exported.description, device)
     pictures: Pictures = (
         DecodedPictures(spec, exported.description, device)

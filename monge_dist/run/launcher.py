@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,26 +14,19 @@ from tempfile import TemporaryDirectory
 from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import FAULT_FILE_VARIABLE, launched_ranks, loopback_environment
 from monge_dist.config.signals import STOP_SIGNALS, STOPPED_EXIT_CODE, on_stop_signal
+from monge_dist.core.gpus import gpu_count
 
 
-def gpu_count() -> int:
-    if not (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd")):
-        return 0  # no driver, so spare the seconds that importing torch takes
-    import torch
-
-    return torch.cuda.device_count()
-
-
-def check_nproc(nproc: int | None, launched: int | None) -> None:
+def check_nproc(nproc: int | None, launched: int | None, gpus: int) -> None:
     if launched is not None and nproc is not None:
         raise MongeError("--nproc starts ranks itself; leave it out under torchrun or another launcher")
-    if nproc and nproc > 1 and 0 < (gpus := gpu_count()) < nproc:
+    if nproc and 0 < gpus < nproc:
         raise MongeError(f"--nproc {nproc} is more than the {gpus} GPUs of this machine")
 
 
-def on_ranks(work: Callable[[], bool], nproc: int | None) -> None:
+def on_ranks(work: Callable[[], bool], nproc: int | None, device: str | None = None) -> None:
     """Do `work` in this process, which may be another launcher's rank, or in each of `nproc` new ones."""
-    check_nproc(nproc, launched_ranks())
+    check_nproc(nproc, launched_ranks(), gpu_count(device))
     if nproc and nproc > 1:
         launch(work, nproc)
     else:

@@ -2,18 +2,19 @@
 
 import os
 import pickle
+import signal
 import sys
 import threading
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.ranks import abort, leave
+from monge_dist.config.ranks import report_fault, run_and_exit
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 
 
 def _end_with_launcher() -> None:
     """The pipe closes when the launcher dies, and the run folder's lock dies with it."""
     os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+    signal.raise_signal(signal.SIGKILL)
 
 
 def main() -> None:
@@ -22,9 +23,10 @@ def main() -> None:
     try:
         finished = pickle.loads(work)()
     except (MongeError, OSError) as error:
-        abort(str(error))
-    leave(0 if finished else STOPPED_EXIT_CODE)
+        report_fault(str(error))
+        sys.exit(1)
+    sys.exit(0 if finished else STOPPED_EXIT_CODE)
 
 
 if __name__ == "__main__":
-    main()
+    run_and_exit(main)

@@ -14,6 +14,7 @@ from monge_dist.config.specs import Spec
 from monge_dist.data.storage import PARTIAL_SUFFIX, Location
 from monge_dist.run.claiming import check_accepts
 from monge_dist.run.folder import RunFolder
+from monge_dist.run.needs import check_needs
 from monge_dist.run.preflight import is_still_to_repack, open_inputs
 from monge_dist.run.status import jobs_file, submitted_jobs
 
@@ -35,8 +36,10 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
         raise MongeError(f"another job is training in {folder.path}")
     if isinstance(recipe, TextToImageRecipe) and is_still_to_repack(recipe.data, folder):
         folder.check_is_ours()  # the job repacks them: a login node is no place for that
+        inputs = None
     else:
-        check_accepts(folder, recipe, open_inputs(recipe, folder).fingerprint)
+        check_accepts(folder, recipe, (inputs := open_inputs(recipe, folder)).fingerprint)
+    check_needs(recipe, folder, evaluates, inputs)
 
     run, copy, urls = str(folder.path), folder.slurm / "recipe.toml", _texts(recipe)
     training = BatchJob(
