@@ -18,7 +18,7 @@ def test_gaps_match_their_closed_forms_on_gaussians(width):
     """x ~ N(0, I) and y = B x'. The best reply to f is A x + shift, and T is M x."""
     torch.manual_seed(width)
     b, a, m = (positive_definite(width, 0.3) * scale for scale in (1, 1.25, 0.9))
-    shift, inverse = torch.full((width,), 0.1, dtype=torch.float64), torch.linalg.inv(a)
+    shift, inverse = torch.full((width,), 0.3 / width**0.5, dtype=torch.float64), torch.linalg.inv(a)
     x, other = torch.randn(2, 100_000 // width + 10_000, width, dtype=torch.float64)
 
     def potential(y):

@@ -15,12 +15,13 @@ from monge_dist.evaluation.shapes import COLOURS, SHAPES, draw, read_picture
 
 def test_the_energy_distance_between_half_circles_has_its_closed_form_and_an_honest_interval():
     def half_circle(turn, seed):
-        angles = math.pi * (turn + torch.rand(400, generator=torch.Generator().manual_seed(seed)))
+        angles = math.pi * (turn + torch.rand(200, generator=torch.Generator().manual_seed(seed)))
         return torch.stack([angles.cos(), angles.sin()], dim=1)
 
     # The mean chord is 8 (π − 2) / π² within a half, and 16 / π² across.
     exact = 2 * (16 - 8 * (math.pi - 2)) / math.pi**2
-    found = [metrics.PairedScorer(half_circle(0, seed))(half_circle(1, 100 + seed))["energy"] for seed in range(60)]
+    seeds = range(400)  # enough to know the spread within 4 %
+    found = [metrics.PairedScorer(half_circle(0, seed))(half_circle(1, 400 + seed))["energy"] for seed in seeds]
     assert np.mean([estimate.value for estimate in found]) == pytest.approx(exact, rel=0.01)
     spread = np.std([estimate.value for estimate in found])
     assert np.mean([estimate.margin for estimate in found]) == pytest.approx(1.96 * spread, rel=0.25)
@@ -94,5 +95,5 @@ def test_text_stays_text_in_the_report(tmp_path):
 
 
 def test_a_photo_with_several_captions_is_one_candidate():
-    true = torch.randn(20, 8).repeat(5, 1)
+    true = torch.randn(20, 8, generator=torch.Generator().manual_seed(0)).repeat(5, 1)
     assert metrics.PairedScorer(true)(true)["recall_at_1"].value == 1

@@ -51,6 +51,7 @@ def test_the_inverse_undoes_the_map(kind, width, layers, seed, distance):
 
 
 def test_the_public_modules_take_any_width_and_their_inverse_has_a_gradient():
+    torch.manual_seed(0)
     for network in (monge_dist.CascadedMGN(40), monge_dist.ModularMGN(40)):
         y = torch.randn(2, 3, 40, requires_grad=True)
         (found,) = torch.autograd.grad(network.inverse(y).sum(), y)
@@ -60,6 +61,7 @@ def test_the_public_modules_take_any_width_and_their_inverse_has_a_gradient():
 
 
 def test_the_field_is_the_gradient_of_its_function():
+    torch.manual_seed(0)
     a, b = x = torch.rand(2, 9, requires_grad=True)
     (expected,) = torch.autograd.grad((a**4 + a**2 / 2 + a * b / 2 + 3 * b**2 / 2 - b**3 / 3).sum(), x)
     torch.testing.assert_close(true_gradient(x.T), expected.T)
@@ -74,13 +76,15 @@ def test_the_gradient_field_recipe_trains_and_compares_all_four_kinds(cli, tmp_p
 
 
 def test_a_mixtures_density_is_torchs():
-    sample = torch.randn(500, 3) @ torch.randn(3, 3) + 4 * torch.randint(2, (500, 1))
+    torch.manual_seed(0)
+    mixing = torch.tensor([[2, 1, -1], [0, 1, 0.5], [1, 0, 1]])  # a random one can be too near singular for fp32
+    sample = torch.randn(500, 3) @ mixing + 4 * torch.randint(2, (500, 1))
     mixture = Mixture.fit(sample, 2)
     parts = torch.distributions.MultivariateNormal(
         mixture.means, precision_matrix=mixture.whiteners @ mixture.whiteners.mT
     )
     expected = torch.distributions.MixtureSameFamily(torch.distributions.Categorical(logits=mixture.log_weights), parts)
-    torch.testing.assert_close(mixture.log_density(sample), expected.log_prob(sample), atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(mixture.log_density(sample), expected.log_prob(sample), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("width", [2, 16])

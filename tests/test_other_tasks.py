@@ -191,10 +191,11 @@ def test_inpainting_learns_and_leaves_every_known_pixel(cli, files, tmp_path):
 
 def test_population_reaches_the_land_with_no_seam(cli, files, tmp_path):
     run, land = tmp_path / "run", Land(np.load(files / "land.npy"))
-    cli("train", "population", "--out", run, *overrides("population", files), "train.steps=300")
+    short = ["train.steps=300", "potential.lr=0.004"]  # at the recipe's rate, the potential is still on its way
+    cli("train", "population", "--out", run, *overrides("population", files), *short)
     cli("evaluate", run, "evaluate.exact_points=1000")
     scores = json.loads((run / "report.json").read_text())["scores"]
-    assert scores["ours"]["mean_distance_km"] == pytest.approx(scores["exact"]["mean_distance_km"], rel=0.15)
+    assert scores["ours"]["mean_distance_km"] == pytest.approx(scores["exact"]["mean_distance_km"], rel=0.1)
 
     np.save(tmp_path / "x.npy", [[10, 180], [10, -180], [90, 0], [90, 123], [20, 185], [20, -175], [-80, 0]])
     cli("apply", run, tmp_path / "x.npy", "--out", tmp_path / "y.npy")
