@@ -23,7 +23,7 @@ app = Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
 )
 app.add_typer(shards.app, name="shards")
 
@@ -116,6 +116,9 @@ def evaluate(
     decoder: Decoder = None,
     text_emb: Annotated[str | None, Option(metavar="FILE", help="Score these pairs, with --image-emb.")] = None,
     image_emb: Annotated[str | None, Option(metavar="FILE", help="The true images of --text-emb's rows.")] = None,
+    cost: Annotated[
+        str | None, Option(metavar="NAME", help="The run's own module:fn, which lets it be imported.")
+    ] = None,
     nproc: Workers = None,
 ) -> None:
     """Score a run on held-out rows, and write RUN/report.json and RUN/report.html."""
@@ -123,7 +126,8 @@ def evaluate(
     from monge_dist.run import evaluate
     from monge_dist.run.folder import RunFolder
 
-    options = _stated({"decoder.name": decoder, "evaluate.text_emb": text_emb, "evaluate.image_emb": image_emb})
+    files = {"evaluate.text_emb": text_emb, "evaluate.image_emb": image_emb}
+    options = _stated({"decoder.name": decoder, "cost.name": cost} | files)
     evaluate.evaluate(RunFolder(run), parse_overrides(overrides or []) | options, nproc)
 
 

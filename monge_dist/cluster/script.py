@@ -13,7 +13,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from monge_dist.cluster.container import container_words
 from monge_dist.cluster.inherited import inherited
 from monge_dist.cluster.resources import resources
-from monge_dist.config.errors import MongeError, redact
+from monge_dist.config.errors import MongeError, public_urls
 from monge_dist.config.paths import shipped_folder
 from monge_dist.config.secrets import hide, is_secret
 from monge_dist.config.site import Site
@@ -59,7 +59,7 @@ class BatchJob:
             environment={name: value for name, value in site.environment.items() if not is_secret(name, value)},
             master_address="${first_node}".join(for_shell(piece) if piece else "" for piece in pieces),
             srun_options=srun_options,
-            command=" ".join([*program, shlex.join(map(redact, self.arguments))]),
+            command=" ".join([*program, shlex.join(map(public_urls, self.arguments))]),
         )
 
     def _gpus(self, site: Site) -> int:

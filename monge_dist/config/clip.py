@@ -13,3 +13,7 @@ class ClipId(BaseModel, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.pretrained})" if self.pretrained else self.name
+
+
+def names_file(pretrained: str | None) -> bool:
+    return bool(set(pretrained or "") & set("/."))  # no tag has either

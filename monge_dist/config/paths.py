@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from monge_dist.config.errors import MongeError
+from monge_dist.config.errors import MongeError, redact
 
 PACKAGE_FOLDER = Path(__file__).parents[1]
 _BUILTIN = "builtin:"
@@ -22,22 +22,28 @@ def shipped_folder(name: str) -> Path:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise MongeError(f"{path} is not valid TOML: {error}") from error
 
 
 def expand_builtin(url: str) -> str:
     """`builtin:shards` and `builtin:decoder` are the demo's files, wherever the package is installed."""
-    return str(PACKAGE_FOLDER / "demo_assets" / url.removeprefix(_BUILTIN)) if url.startswith(_BUILTIN) else url
+    name = url.lower()
+    return str(PACKAGE_FOLDER / "demo_assets" / name.removeprefix(_BUILTIN)) if name.startswith(_BUILTIN) else url
 
 
 def absolute(url: str) -> str:
     """The same place, whatever the working directory."""
-    return (
-        url
-        if "://" in url or url.startswith((_BUILTIN, EXAMPLE, IN_MEMORY))
-        else os.path.abspath(os.path.expanduser(url))
-    )
+    if "://" in url or url.startswith((_BUILTIN, EXAMPLE, IN_MEMORY)):
+        return url
+    if url.lower().startswith((_BUILTIN, EXAMPLE)):
+        return url.lower()
+    if "\0" in url:
+        raise ValueError("a path cannot hold a null character")
+    first = url.partition("/")[0]
+    if redact(first) != first and not os.path.exists(first):  # it would be saved, password and all, as a local path
+        raise ValueError("it has a user and a host but no scheme, such as sftp://")
+    return os.path.abspath(os.path.expanduser(url))
 
 
 def absolute_unless_on_hub(name: str) -> str:

@@ -99,7 +99,7 @@ class VectorRecipe(Recipe):
         is_monotone = self.map.kind in specs.MONOTONE_KINDS
         if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine"):
             raise ValueError(f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}")
-        if is_monotone and (self.cost.name.lower() != "quadratic" or self.objective not in ("saddle", "likelihood")):
+        if is_monotone and (self.cost.name != "quadratic" or self.objective not in ("saddle", "likelihood")):
             raise ValueError(f"map.kind={self.map.kind} needs the quadratic cost, and objective saddle or likelihood")
         if self.objective == "likelihood" and not is_monotone:
             raise ValueError(f"objective=likelihood needs a map.kind of {', '.join(specs.MONOTONE_KINDS)}")

@@ -1,9 +1,20 @@
 """The tables of a recipe. `docs/recipe-keys.md` is generated from these types."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
+from monge_dist.config.choices import as_listed, choices_of
+from monge_dist.config.errors import suggestion
 from monge_dist.config.paths import absolute, absolute_unless_on_hub
 
 Url = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
@@ -14,6 +25,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 VECTOR_KINDS = ("mlp", "skip", "gated")
 MONOTONE_KINDS = ("cmgn", "mmgn", "icnn", "icgn")
+COSTS = ("quadratic", "cosine", "geodesic", "pnorm", "inverse_square", "masked")
 
 
 class Spec(BaseModel):
@@ -24,7 +36,15 @@ class Spec(BaseModel):
         use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
         defer_build=True,
+        hide_input_in_errors=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _spelled_as_listed(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return value
+        return as_listed(value, list(choices_of(cls.model_fields[info.field_name or ""].annotation)))
 
 
 class NetworkSpec(Spec):
@@ -286,3 +306,12 @@ class CostSpec(Spec):
     """`geodesic` is arccos(damping · cosine). Below 1 the gradient is finite where the points meet."""
     known: list[int] = []
     """`masked` is the mean square difference over these columns, counted from 0."""
+
+    @field_validator("name", mode="wrap")
+    @classmethod
+    def _listed_or_code(cls, value: Any, as_text: ValidatorFunctionWrapHandler) -> str:
+        if ":" in (name := as_listed(as_text(value), COSTS)):
+            return value  # as it came, since its type says whether it may be imported
+        if name not in COSTS:
+            raise ValueError(f"unknown cost; {suggestion(name, [*COSTS, 'module:callable'])}")
+        return name

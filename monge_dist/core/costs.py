@@ -1,17 +1,15 @@
 """Transport costs. Each takes [B, n] and [B, m] and returns [B]."""
 
-import os
-import sys
 from dataclasses import dataclass
 from functools import partial
-from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from monge_dist.config.errors import MongeError, suggestion
+from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import CostSpec
+from monge_dist.config.trust import import_asked
 from monge_dist.core.protocols import Cost
 
 
@@ -67,11 +65,7 @@ class NamedCost:
 
 def resolve_cost(spec: CostSpec) -> NamedCost:
     if ":" in spec.name:
-        sys.path.append(os.getcwd())  # an installed command does not look there by itself; the ranks inherit it
-        try:
-            return NamedCost.of_function(resolve_name(spec.name), spec.name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise MongeError(f"cannot import the cost {spec.name}: {error}") from error
+        return NamedCost.of_function(import_asked("cost.name", spec.name), str(spec.name))
     curved = "∇²yy c depends on x"
     costs = [
         NamedCost("quadratic", quadratic),
@@ -81,12 +75,9 @@ def resolve_cost(spec: CostSpec) -> NamedCost:
         NamedCost("inverse_square", inverse_square, caveat=curved),
         NamedCost("masked", partial(masked, known=spec.known), caveat="∇²xy c is singular, so the map is not unique"),
     ]
-    by_name = {cost.name: cost for cost in costs}
-    if spec.name.lower() not in by_name:
-        raise MongeError(f"unknown cost {spec.name}; {suggestion(spec.name, [*by_name, 'module:callable'])}")
     if spec.name == "masked" and not spec.known:
         raise MongeError("the masked cost needs its columns, such as cost.known=[0,1]")
-    return by_name[spec.name.lower()]
+    return next(cost for cost in costs if cost.name == spec.name)
 
 
 @torch.enable_grad()

@@ -4,8 +4,9 @@ import shlex
 from functools import partial
 from pathlib import Path
 
-from monge_dist.config.clip import ClipId
+from monge_dist.config.clip import ClipId, names_file
 from monge_dist.config.errors import MongeError
+from monge_dist.core.model_code import no_model_code
 from monge_dist.data.hub import cache_alone
 from monge_dist.data.weights import NotDownloaded, Weights
 
@@ -13,7 +14,7 @@ _FOLDER, _HUB = "local-dir:", "hf-hub:"
 
 
 def clip_weights(clip: ClipId) -> Weights:
-    is_own = clip.name.startswith(_FOLDER) or bool(set(clip.pretrained or "") & set("/."))  # no tag has either
+    is_own = clip.name.startswith(_FOLDER) or names_file(clip.pretrained)
     return Weights(
         f"the CLIP model {clip}", partial(cache_alone()(_files), clip), None if is_own else partial(_files, clip)
     )
@@ -28,13 +29,14 @@ def require_clip(clip: ClipId, fetches: bool = True) -> None:
         raise MongeError(f"{error}; where there is a network, run `monge-dist download {shlex.join(words)}`") from error
 
 
+@no_model_code()
 def _files(clip: ClipId) -> list[Path]:
     """Asks open_clip for all that it will load, which downloads what is missing."""
     import open_clip
 
     if (config := open_clip.get_model_config(clip.name)) is None:
         raise MongeError(f"open_clip has no model {clip.name}")
-    if tower := config["text_cfg"].get("hf_model_name"):
+    if tower := config.get("text_cfg", {}).get("hf_model_name"):
         from transformers import AutoConfig
 
         AutoConfig.from_pretrained(tower, trust_remote_code=False)

@@ -1,13 +1,14 @@
 """What a frozen decoder was made for, from its configuration alone, and where its weights are."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from monge_dist.config.clip import DEFAULT_CLIP, ClipId
-from monge_dist.config.errors import MongeError
+from monge_dist.config.errors import MongeError, describe
 from monge_dist.config.paths import expand_builtin
 from monge_dist.config.specs import DecoderSpec
 from monge_dist.data.hub import cached_file, is_on_hub, reach_hub
@@ -30,7 +31,14 @@ _PUBLISHED_CLIPS = {
     1024: ClipId(name="ViT-H-14", pretrained="laion2b_s32b_b79k"),
     1280: ClipId(name="ViT-bigG-14", pretrained="laion2b_s39b_b160k"),
 }
-_LIBRARIES = (None, "diffusers", "transformers", "kandinsky", "stable_diffusion")
+# diffusers imports whichever library and class a pipeline's index names, and some classes load further code.
+_COMPONENTS = re.compile(
+    r"diffusers (\w+Scheduler|AutoencoderKL|AutoencoderTiny|UNet2DConditionModel|VQModel)"
+    r"|transformers (CLIP\w+|XLMRobertaTokenizer(Fast)?)"
+    r"|(diffusers|kandinsky) MultilingualCLIP"
+    r"|(diffusers|stable_diffusion) StableUnCLIPImageNormalizer"
+    r"|None None"
+)
 _WITHOUT_WEIGHTS = ("scheduler", "tokenizer", "feature_extractor")
 _WITHDRAWN = "stabilityai/stable-diffusion-2-1-unclip"
 
@@ -48,8 +56,8 @@ class DecoderFiles:
         name = spec.name or ""
         try:
             files = _describe(expand_builtin(name))
-        except (OSError, ValueError, KeyError) as error:
-            raise MongeError(f"cannot open the decoder {name}: {str(error).splitlines()[0]}{_advice(name)}") from error
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise MongeError(f"cannot open the decoder {name}: {describe(error)}{_advice(name)}") from error
         if width and files.width != width:
             raise MongeError(
                 f"the decoder {name} takes embeddings of width {files.width}, and the images' have {width}"
@@ -102,12 +110,19 @@ def _describe(path: str) -> DecoderFiles:
     index = _read(path, "model_index.json")
     if (family := index["_class_name"]) not in list(_WIDTH_KEYS):
         raise MongeError(f"{path} is a {family}; a decoder is one of {', '.join(_WIDTH_KEYS)}")
-    libraries = [part[0] for part in index.values() if isinstance(part, list)]
-    if any(library not in _LIBRARIES for library in libraries) or any(Path(path).glob("*/*.py")):
-        raise MongeError(f"the decoder {path} brings code of its own, which is never run")
+    parts = [part for name, part in index.items() if not name.startswith("_")]
+    if not all(map(_is_known, parts)) or any(Path(path).glob("*/*.py")):
+        raise MongeError(f"the decoder {path} brings or names code of its own, which is never run")
     part, key = _WIDTH_KEYS[family]
     width = _read(path, f"{part}/config.json")[key]
     return DecoderFiles(path, family, width, _PUBLISHED_CLIPS.get(width))
+
+
+def _is_known(part: object) -> bool:
+    """Of an entry in a pipeline's index: a flag, or a library and one of its classes."""
+    if isinstance(part, list):
+        return len(part) == 2 and bool(_COMPONENTS.fullmatch(f"{part[0]} {part[1]}")) and "None" not in part
+    return part is None or isinstance(part, bool)
 
 
 def _read(path: str, file: str) -> dict[str, Any]:

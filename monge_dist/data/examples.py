@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from monge_dist.config.errors import MongeError, suggestion
+from monge_dist.config.choices import choose
 
 ROWS = 50_000
 CAP_COLATITUDE = np.pi / 4
@@ -55,6 +55,5 @@ _EXAMPLES: dict[str, Callable[[np.random.Generator], np.ndarray]] = {
 
 
 def example_rows(name: str) -> np.ndarray:
-    if name not in _EXAMPLES:
-        raise MongeError(f"there is no example:{name}; {suggestion(name, list(_EXAMPLES))}")
+    name = choose(name, _EXAMPLES, "example")
     return _EXAMPLES[name](np.random.default_rng(list(name.encode())))

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
-from monge_dist.config.ranks import environment
 from monge_dist.config.specs import EvaluateSpec
+from monge_dist.core.model_code import loading_safely
 from monge_dist.data.metric_files import INCEPTION_URL, inception_file
 from monge_dist.data.photos import shrunk
 from monge_dist.evaluation.estimates import Estimate, Scores
@@ -101,11 +101,8 @@ def _inception(weights: str | None, device: torch.device) -> Extractor:
             f"there are no Inception weights; run `monge-dist download RUN`, or get {INCEPTION_URL} "
             "and set evaluate.inception"
         )
-    try:
-        with environment({"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}):  # the library would unpickle anything
-            model = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(file)).eval().to(device)
-    except Exception as error:
-        raise MongeError(f"{file} does not hold Inception's weights alone") from error
+    with loading_safely(f"Inception from {file}"):
+        model = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(file)).eval().to(device)
 
     def extract(images: list[Image.Image]) -> Tensor:
         pixels = np.stack([np.asarray(image.resize((299, 299), Image.Resampling.BILINEAR)) for image in images])
@@ -118,8 +115,9 @@ def _dinov2(name: str, device: torch.device) -> Extractor:
     from transformers import AutoImageProcessor, Dinov2Model, logging
 
     logging.disable_progress_bar()
-    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    model, loading = Dinov2Model.from_pretrained(name, use_safetensors=True, output_loading_info=True)
+    with loading_safely(f"DINOv2 ({name})"):
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        model, loading = Dinov2Model.from_pretrained(name, use_safetensors=True, output_loading_info=True)
     if loading["missing_keys"]:
         raise MongeError(f"{name} lacks some of DINOv2's weights")
     model.eval().to(device)

@@ -1,7 +1,7 @@
 """A frozen open_clip model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
 
 import numpy as np
 import open_clip
@@ -11,13 +11,16 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from monge_dist.config.clip import ClipId
+from monge_dist.config.choices import as_listed, choose
+from monge_dist.config.clip import ClipId, names_file
 from monge_dist.config.errors import MongeError, suggestion
 from monge_dist.core.hardware import default_device, has_bf16
 from monge_dist.core.layout import Layout
+from monge_dist.core.model_code import loading_safely
 from monge_dist.core.ragged import Ragged, Rows, concatenate
 from monge_dist.networks.attention import sequence_places, visible_places
 
+_SCHEMES = ("hf-hub", "local-dir")
 _TOKENS_PER_CALL = {"cpu": 2048, "cuda": 65536}
 _IMAGES_PER_CALL = {"cpu": 16, "cuda": 256}  # on a CPU, few enough for the activations to stay in its cache
 _MOST_CHARACTERS = 4096  # more than any context holds; the tokenizer is slow on a whole page
@@ -25,13 +28,16 @@ _MOST_CHARACTERS = 4096  # more than any context holds; the tokenizer is slow on
 
 def identify_clip(name: str, pretrained: str | None) -> ClipId:
     """Check the names without loading anything, and spell one model one way."""
-    if name.startswith(("hf-hub:", "local-dir:")):
-        return ClipId(name=name)
-    name = name.replace("/", "-")
-    if name not in open_clip.list_models():
-        raise MongeError(f"open_clip has no model {name}; {suggestion(name, open_clip.list_models())}")
+    scheme, colon, place = name.partition(":")
+    if colon and (scheme := as_listed(scheme, _SCHEMES)) in _SCHEMES:
+        return ClipId(name=f"{scheme}:{place}")
+    name = choose(name.replace("/", "-"), open_clip.list_models(), "open_clip model")
     tags = open_clip.list_pretrained_tags_by_model(name)
-    if pretrained is None:
+    if pretrained and not (names_file(pretrained) or os.path.isfile(pretrained)):
+        pretrained = as_listed(pretrained, tags)
+        if pretrained not in tags:
+            raise MongeError(f"{pretrained} is neither a file nor weights of {name}; {suggestion(pretrained, tags)}")
+    if not pretrained:
         if "openai" not in tags:
             raise MongeError(f"{name} needs --pretrained: a weights file or one of {', '.join(tags) or 'no tags'}")
         pretrained = "openai"
@@ -45,12 +51,12 @@ def identify_clip(name: str, pretrained: str | None) -> ClipId:
 
 
 def embedding_width(clip: ClipId) -> int:
-    with _loading(clip):
+    with loading_safely(f"the CLIP model {clip}"):
         return open_clip.get_model_config(clip.name)["embed_dim"]
 
 
 def token_width(clip: ClipId) -> int:
-    with _loading(clip):
+    with loading_safely(f"the CLIP model {clip}"):
         width = open_clip.get_model_config(clip.name)["text_cfg"].get("width")
     if width:
         return width
@@ -59,18 +65,10 @@ def token_width(clip: ClipId) -> int:
     return tokens.values.shape[1]
 
 
-@contextmanager
-def _loading(clip: ClipId) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, OSError, ValueError, ImportError) as error:
-        raise MongeError(f"cannot load the CLIP model {clip}: {error}") from error
-
-
 class ClipEncoder:
     def __init__(self, clip: ClipId, device: torch.device | None = None) -> None:
         self.device = device or default_device()
-        with _loading(clip):
+        with loading_safely(f"the CLIP model {clip}"):
             self.model, self.transform = open_clip.create_model_from_pretrained(
                 clip.name, clip.pretrained, device=self.device
             )

@@ -13,6 +13,7 @@ from torch import Tensor
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import DecoderSpec
+from monge_dist.core.model_code import loading_safely
 from monge_dist.networks.clip import ClipEncoder
 
 
@@ -21,10 +22,8 @@ class PipelineDecoder:
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
         self.dtype = torch.float16 if spec.half and device.type == "cuda" else torch.float32
-        try:
+        with loading_safely(f"the decoder {path}"):
             self.pipeline = getattr(diffusers, family).from_pretrained(path, dtype=self.dtype, use_safetensors=True)
-        except (OSError, ValueError) as error:
-            raise MongeError(f"cannot load the decoder {path}: {str(error).splitlines()[0]}") from error
         self.pipeline.to(device).set_progress_bar_config(disable=True)
         stated = {
             "num_inference_steps": spec.steps,

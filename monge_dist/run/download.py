@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import load_recipe, parse_overrides
+from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.data.clip_files import clip_weights
 from monge_dist.data.weights import Weights
 from monge_dist.run.evaluate import recipe_for_use
@@ -20,7 +21,8 @@ def weights_of(name: str, overrides: Sequence[str]) -> list[Weights]:
         is_run = Path(name).is_dir() and (RunFolder(name).recipe_file.exists() or Path(name).name != name)
         folder = RunFolder(name if is_run else scratch)
         recipe = recipe_for_use(folder, parse_overrides(overrides)) if is_run else load_recipe(name, overrides)
-        manifest = getattr(open_if_ready(recipe, folder), "manifest", None)
+        shards = open_if_ready(recipe, folder) if isinstance(recipe, TextToImageRecipe) else None
+    manifest = shards.manifest if shards else None
     found = [need.weights for need in needs(recipe, manifest, trains=True, evaluates=True)]
     return found + ([clip_weights(manifest.clip)] if manifest and manifest.clip else [])
 

@@ -1,5 +1,7 @@
 """Score a finished run, and write its report."""
 
+import json
+import shlex
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,27 +10,46 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import flatten, override, parse_recipe
 from monge_dist.config.recipe import Recipe
 from monge_dist.config.specs import EngineSpec
+from monge_dist.config.trust import Asked, asked, needs_asking
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.kinds import KINDS
 from monge_dist.run.launcher import on_ranks
 from monge_dist.run.needs import meet, needs
 
-_OVERRIDABLE = ("evaluate.", "decoder.", "engine.device", "data.shards", "data.source", "data.target", "data.land")
+_DATA_PLACES = ("data.shards", "data.source", "data.target", "data.land", "data.mask_files")
+_OVERRIDABLE = ("evaluate.", "decoder.", "engine.device", "cost.name", *_DATA_PLACES)
+_OF_TRAINING_ALONE = ("data.cache", "checkpoint.url")
 _PATIENCE_SECONDS = 86_400  # the other ranks wait while the first fits the baselines
 
 
 def recipe_for_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Recipe:
-    """The run's recipe, with other settings for looking at its map."""
-    if refused := [key for key, _ in flatten(overrides) if not key.startswith(_OVERRIDABLE)]:
+    """The run's recipe, with other settings for looking at its map. Only `overrides` can ask for code."""
+    stated = dict(flatten(overrides))
+    if refused := [key for key in stated if not key.startswith(_OVERRIDABLE)]:
         raise MongeError(
             f"{refused[0]} cannot change after training; "
-            "only evaluate.*, decoder.*, engine.device and the data's place can"
+            f"only evaluate.*, decoder.*, engine.device, cost.name and {', '.join(_DATA_PLACES)} can"
         )
-    tables = folder.read_tables()
-    tables.get("data", {}).pop("cache", None)  # it belongs to the nodes that trained
-    if tables.get("engine", {}).get("device") == "cuda":  # a map from a GPU can be looked at anywhere
-        del tables["engine"]["device"]
-    return parse_recipe(override(tables, overrides))
+    saved = {key: value for key, value in flatten(folder.read_tables()) if key not in (*_OF_TRAINING_ALONE, *stated)}
+    if saved.get("engine.device") == "cuda":  # a map from a GPU can be looked at anywhere
+        del saved["engine.device"]
+    for key, value in saved.items():
+        if needs_asking(value):
+            raise MongeError(
+                f"the run's {key} is of a protocol that may run code, and a run folder alone never does; "
+                f"if you trust it, add {shlex.quote(_word(key, value))} to this command"
+            )
+    return parse_recipe(override({}, saved | asked(stated)))
+
+
+def words_to_evaluate(recipe: Recipe) -> list[str]:
+    """What `evaluate` takes only from its command line, for a job that follows the user's own run."""
+    values = {key: value for key, value in flatten(recipe.model_dump()) if key.startswith(_OVERRIDABLE)}
+    return [_word(key, value) for key, value in values.items() if isinstance(value, Asked) or needs_asking(value)]
+
+
+def _word(key: str, value: str | list[str]) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def evaluate(folder: RunFolder, overrides: Mapping[str, Any], nproc: int | None = None) -> None:

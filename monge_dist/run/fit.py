@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from monge_dist.config import trust
+from monge_dist.config.choices import as_listed
 from monge_dist.config.fit_defaults import default_objective, fit_defaults
 from monge_dist.config.loading import flatten, override, parse, parse_recipe, public_values
 from monge_dist.config.paths import IN_MEMORY
@@ -33,8 +35,8 @@ def plan_fit(
         stated |= {f"data.{role}": _spelled(data), f"data.{role}_weights": _spelled(weights)}
     stated |= settings
     # Parsed once without the defaults, so that a mistyped key is refused before the data are read.
-    stated = dict(flatten(stated))
-    if stated.get("objective") == "likelihood":
+    stated = trust.asked(dict(flatten(stated)))
+    if as_listed(str(stated.get("objective")), ["likelihood"]) == "likelihood":
         stated.setdefault("map.kind", "cmgn")
     asked = parse(ArraysRecipe, override({}, stated))
     sides = [

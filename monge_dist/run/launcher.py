@@ -60,7 +60,9 @@ def launch(work: Callable[[], bool], ranks: int, saves_on_signal: bool = False) 
 
 
 def _start(environment: dict[str, str], fault_file: Path) -> subprocess.Popen:
-    command = [sys.executable, "-m", "monge_dist.run.rank"]
+    # Without -P, Python would import from the working folder, which may be someone else's run.
+    command = [sys.executable, "-P", "-m", "monge_dist.run.rank"]
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     environment[FAULT_FILE_VARIABLE] = str(fault_file)
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment)
 
@@ -73,7 +75,7 @@ def _send(work: Callable[[], bool], children: list[subprocess.Popen]) -> None:
     for child in children:
         assert child.stdin is not None
         with suppress(BrokenPipeError):  # `_wait` reports the dead rank
-            pickle.dump((sys.path, content), child.stdin)
+            pickle.dump(content, child.stdin)
             child.stdin.flush()
 
 

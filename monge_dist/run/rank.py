@@ -18,7 +18,7 @@ def _end_with_launcher() -> None:
 
 
 def main() -> None:
-    sys.path[:], work = pickle.load(sys.stdin.buffer)  # the path first, so that a user's cost can be found
+    work = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     try:
         finished = pickle.loads(work)()

@@ -13,6 +13,7 @@ from monge_dist.config.site import Site
 from monge_dist.config.specs import Spec
 from monge_dist.data.storage import PARTIAL_SUFFIX, Location
 from monge_dist.run.claiming import check_accepts
+from monge_dist.run.evaluate import words_to_evaluate
 from monge_dist.run.folder import RunFolder
 from monge_dist.run.needs import check_needs
 from monge_dist.run.preflight import is_still_to_repack, open_inputs
@@ -51,7 +52,9 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
         files={copy: to_toml(recipe)},
         urls=urls,
     )
-    evaluation = BatchJob("evaluate", ["evaluate", run], folder.slurm, nodes=1, after_tasks=1, urls=urls)
+    evaluation = BatchJob(
+        "evaluate", ["evaluate", run, *words_to_evaluate(recipe)], folder.slurm, nodes=1, after_tasks=1, urls=urls
+    )
     return [training, *[evaluation] * evaluates]
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import DecoderSpec
 from monge_dist.core.decoder import Decoder
+from monge_dist.core.model_code import loading_safely
 from monge_dist.data.batches import to_tensor
 from monge_dist.data.decoder_files import SMALL, DecoderFiles
 from monge_dist.data.photos import from_thumbnail
@@ -38,7 +39,8 @@ class DecodedPictures:
         if files.family == SMALL:
             from monge_dist.networks.small_decoder import SmallDecoder
 
-            small = SmallDecoder.from_pretrained(files.path, use_safetensors=True)
+            with loading_safely(f"the decoder {files.path}"):
+                small = SmallDecoder.from_pretrained(files.path, use_safetensors=True)
             small.sampling_steps = spec.steps or small.sampling_steps
             self.decoder = small.to(device).requires_grad_(False)
         else:
