@@ -43,10 +43,20 @@ def absolute(url: str) -> str:
     first = url.partition("/")[0]
     if redact(first) != first and not os.path.exists(first):  # it would be saved, password and all, as a local path
         raise ValueError("it has a user and a host but no scheme, such as sftp://")
-    return os.path.abspath(os.path.expanduser(url))
+    return local_path(url)
 
 
 def absolute_unless_on_hub(name: str) -> str:
     """`owner/model` is a name on the Hugging Face hub, unless it begins with a folder that is here."""
     is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.isdir(name.partition("/")[0])
     return name if is_on_hub else absolute(name)
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """Absolute, with each `..` taken as the system takes it, also after a link or a folder that is yet to be made."""
+    found = Path("/")
+    for part in Path(os.path.expanduser(path)).absolute().parts[1:]:
+        if part == ".." and found.is_symlink():
+            found = Path(os.path.realpath(found))
+        found = found.parent if part == ".." else found / part
+    return str(found)

@@ -50,12 +50,12 @@ def import_asked(key: str, name: str) -> Any:
 
 def is_plain(url: str) -> bool:
     """Whether every link of this fsspec URL is of a protocol that runs no code, however its braces expand."""
-    links = url.split("::")
+    links = url.split("::") if "://" in url else [url]
     for link in links:
         protocol, mark, _ = link.partition("://")
         is_path = not mark and (len(links) == 1 or re.fullmatch(r"[^:{}/.]*[/.][^:]*", link))
         before, *after = re.split("[{}]", link)
-        may_spell_another = after and (before.endswith(":") or ":" in "".join(after))
+        may_spell_another = after and (before.endswith((":", ":/")) or ":" in "".join(after))
         if may_spell_another or not (is_path or _PLAIN_PROTOCOLS.fullmatch(protocol)):
             return False
     return True

@@ -1,5 +1,6 @@
 """Nested state as one safetensors file. There is no pickle in it, so opening one runs no code."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from monge_dist.config.errors import MongeError
 
 FORMAT_VERSION = 3
 _METADATA_KEY = "monge_dist"
+_BLANK = "0" * 64  # in the place of a file's checksum, while that is computed
 _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
     "checkpoint": {
         "skipped": [0, {}],
@@ -21,6 +23,10 @@ _ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
     },
     "map": {},
 }
+
+
+class DamagedFile(MongeError):
+    pass
 
 
 def host_copy(state: Any) -> Any:
@@ -53,7 +59,14 @@ def snapshot(kind: str, state: dict[str, Any]) -> Callable[[], bytes]:
         return value
 
     header = {"kind": kind, "format_version": FORMAT_VERSION, "state": outline(state, "")}
-    return lambda: safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
+
+    def encode() -> bytes:
+        if kind != "map":  # a checkpoint's checksum is in its name
+            return safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps(header)})
+        blank = safetensors.torch.save(tensors, metadata={_METADATA_KEY: json.dumps({"sha256": _BLANK} | header)})
+        return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
+
+    return encode
 
 
 def deserialize(kind: str, content: bytes, origin: str) -> dict[str, Any]:
@@ -71,8 +84,13 @@ def deserialize(kind: str, content: bytes, origin: str) -> dict[str, Any]:
         header = json.loads(json.loads(content[8 : 8 + header_size])["__metadata__"][_METADATA_KEY])
         if header["format_version"] > FORMAT_VERSION:
             raise MongeError(f"{origin} has format version {header['format_version']}; upgrade monge-dist")
+        # One that has a checksum is checked whatever version it claims.
+        if "sha256" in header or (header["kind"] == "map" and header["format_version"] >= 3):
+            blank = content.replace(header["sha256"].encode(), _BLANK.encode(), 1)
+            if hashlib.sha256(blank).hexdigest() != header["sha256"]:
+                raise ValueError("its checksum differs")
         if header["kind"] != kind:
             raise MongeError(f"{origin} is a {header['kind']}, not a {kind}")
         return (_ADDED_IN_VERSION_2[kind] if header["format_version"] == 1 else {}) | fill(header["state"])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise MongeError(f"{origin} is damaged, or is not a monge-dist {kind}: {error}") from error
+    except (safetensors.SafetensorError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise DamagedFile(f"{origin} is damaged, or is not a monge-dist {kind}: {error}") from error

@@ -11,22 +11,26 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.ragged import Rows, row_count, take
 from monge_dist.data.manifest import Manifest
-from monge_dist.data.shard_writer import ShardWriter, commit_set, stored_manifest
+from monge_dist.data.records import parsing, read_record
+from monge_dist.data.shard_folder import ShardFolder
+from monge_dist.data.shard_writer import ShardWriter
 from monge_dist.data.sources.unit import Tally, Unit
 from monge_dist.data.split import LEFT_OUT, Split
 from monge_dist.data.storage import Location
 
 _SECONDS_BETWEEN_LINES = 30  # in a log file
+_TO_REDO = "remove it, and run the build again"
+_TALLY = TypeAdapter(dict[str, int])
 
 
 class Converter(Protocol):
@@ -45,11 +49,13 @@ class Build:
         self, units: Sequence[Unit], converter: Converter, folder: Location, held_out: int | None, seed: int
     ) -> None:
         self.units, self.converter, self.folder, self.held_out, self.seed = units, converter, folder, held_out, seed
-        self.replaced = stored_manifest(folder)
+        self.place, self.makes_folder = ShardFolder(folder), not folder.exists()
+        self.replaced = self.place.stored_manifest()
         identity = [[(unit.identity, unit.is_test) for unit in units], converter, held_out, seed, self.replaced]
         self.tag = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
 
     def scan(self, worker: int = 0, workers: int = 1) -> None:
+        self.place.begin(self.tag)
         for number in _progress(self._left("scan", worker, workers), "scanning", " files", worker):
             skipped: Tally = Counter()
             hashes = [self.converter.hashes(rows) for rows in self._chunks(number, skipped)]
@@ -67,22 +73,18 @@ class Build:
                 self._file(number, "done").write(self._encode_unit(number, bar).model_dump_json().encode())
 
     def finish(self) -> None:
-        pieces = (Manifest.model_validate_json(self._file(n, "done").read()) for n in range(len(self.units)))
-        manifest = Manifest.joined(pieces)
+        manifest = Manifest.joined(map(self._encoded, range(len(self.units))))
         if not manifest.shards:
             causes = "".join(f"; skipped {count}: {cause}" for cause, count in manifest.skipped.items())
             self.discard()
             raise MongeError(f"the input holds no usable images, captions or embeddings{causes}")
-        commit_set(self.folder, manifest, self.replaced)
+        self.place.commit(manifest, self.replaced)
 
     def discard(self) -> None:
         """Remove what this build has written."""
-        for name in self.folder.sizes():
-            if f"-{self.tag}-" in name:
-                (self.folder / name).remove()
-        if self.folder.is_local:
-            with suppress(OSError):
-                self.folder.fs.rmdir(self.folder.path)
+        self.place.discard(self.tag)
+        if self.makes_folder:
+            self.folder.remove_if_empty()
 
     @property
     def has_encoded(self) -> bool:
@@ -130,8 +132,17 @@ class Build:
         return filter(row_count, self.units[number].chunks(skipped))
 
     def _scanned(self, number: int) -> tuple[np.ndarray, Tally]:
-        file = io.BytesIO(self._file(number, "scan").read())
-        return np.load(file), Counter(json.load(file))
+        content = io.BytesIO((file := self._file(number, "scan")).read())
+        with parsing(file, _TO_REDO):
+            hashes = np.lib.format.read_array(content)
+            if hashes.dtype != np.int64 or hashes.shape[:-1] != (2,):
+                raise MongeError("it holds no hashes")
+            return hashes, Counter(_TALLY.validate_json(content.read()))
+
+    def _encoded(self, number: int) -> Manifest:
+        if not (piece := read_record(file := self._file(number, "done"), Manifest, _TO_REDO)):
+            raise MongeError(f"{file} is gone; run the build again")
+        return piece
 
     def _file(self, number: int, stage: str) -> Location:
         return self.folder / f"unit-{self.tag}-{number:06d}.{stage}"

@@ -1,15 +1,15 @@
 """What a shard set says about itself. `docs/shards.md` describes the format."""
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
+from monge_dist.data.records import read_record
 from monge_dist.data.storage import Location
 
 FORMAT_VERSION = 2
@@ -19,15 +19,20 @@ PartName = Literal["text", "image", "source", "target", "test"]
 CLIP_PARTS: tuple[PartName, ...] = ("text", "image", "test")
 PIXEL_PARTS: tuple[PartName, ...] = ("source", "target", "test")
 
-Extent = tuple[int, int, int]
+_NUMERIC_FIELDS = {"text", "image", "tokens", "token_ids", "pixels"}
+
+_Count = Annotated[int, Field(ge=0, lt=2**48)]
+_Size = Annotated[int, Field(gt=0, lt=2**31)]
+
+Extent = tuple[_Count, _Count, _Count]
 """Offset, size and CRC-32 of one tar member's content."""
 
 
 class Shard(BaseModel):
     name: str = Field(pattern=r"^[\w-]+\.tar$")
-    rows: int
-    size: int
-    sha256: str
+    rows: _Size
+    size: _Count
+    sha256: str = Field(pattern=r"^\w+$")
     index: Extent
 
 
@@ -43,11 +48,11 @@ class Part(BaseModel):
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     clip: ClipId | None
-    block_rows: int
-    widths: dict[str, int]
+    block_rows: _Size
+    widths: dict[str, _Size]
     norms: dict[str, float]
     parts: dict[PartName, Part]
-    pixels: tuple[int, int, int] | None = None  # channels, height and width, in a set of images
+    pixels: tuple[_Size, _Size, _Size] | None = None  # channels, height and width, in a set of images
     skipped: dict[str, int] = {}
     changed: dict[str, int] = {}
 
@@ -81,20 +86,36 @@ class Manifest(BaseModel):
     def shards(self) -> list[Shard]:
         return [shard for part in self.parts.values() for shard in part.shards]
 
+    @field_validator("format_version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}, for which you must upgrade monge-dist")
+        return version
+
+    @model_validator(mode="after")
+    def _parts_are_described(self) -> Self:
+        if sorted(self.parts) != sorted(names := PIXEL_PARTS if self.pixels else CLIP_PARTS):
+            raise ValueError(f"its parts are not {', '.join(names)}")
+        for name, part in self.parts.items():
+            needed = {"pixels"} if self.pixels else {"text", "image"} if name == "test" else {name}
+            widths = _NUMERIC_FIELDS.intersection(part.fields)
+            has_norm = self.pixels or name == "test" or name in self.norms
+            if part.shards and not (needed <= set(part.fields) and widths <= self.widths.keys() and has_norm):
+                raise ValueError(f"the part {name} lacks a field, a width or its norm")
+        return self
+
+    @staticmethod
+    def stored(folder: Location) -> "Manifest | None":
+        return read_record(folder / MANIFEST_NAME, Manifest, "restore it, or build the shards again in a new folder")
+
     @staticmethod
     def read(folder: Location) -> "Manifest":
-        location = folder / MANIFEST_NAME
-        if not location.exists():
-            if any(name.endswith(".scan") for name in folder.sizes()):
-                raise MongeError(f"the build in {folder} is not finished; its command, run again, finishes it")
-            raise MongeError(f"{folder} is not a shard set: it has no {MANIFEST_NAME}; make one with `shards build`")
-        try:
-            content = json.loads(location.read())
-            if content["format_version"] > FORMAT_VERSION:
-                raise MongeError(f"{location} has format version {content['format_version']}; upgrade monge-dist")
-            return Manifest.model_validate(content)
-        except (ValueError, KeyError, TypeError, ValidationError) as error:
-            raise MongeError(f"{location} is damaged: {error}") from error
+        if manifest := Manifest.stored(folder):
+            return manifest
+        if any(name.endswith(".scan") for name in folder.sizes()):
+            raise MongeError(f"the build in {folder} is not finished; its command, run again, finishes it")
+        raise MongeError(f"{folder} is not a shard set: it has no {MANIFEST_NAME}; make one with `shards build`")
 
     def write(self, folder: Location) -> None:
         (folder / MANIFEST_NAME).write(self.model_dump_json(indent=1).encode())

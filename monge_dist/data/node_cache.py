@@ -6,7 +6,7 @@ the set's first bytes instead, up to its limit. That needs no lock and no bookke
 
 import os
 import re
-import shutil
+import stat
 import sys
 import uuid
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.data.recycling import Content, Recycler, read_local
 
 _SET_FOLDER = re.compile(r"monge-dist-\d+-[0-9a-f]{16}-(\d+)")
+_COPY = re.compile(r"\d+|[0-9a-f]{32}")  # or its draft
 
 
 class NodeCache:
@@ -37,7 +38,7 @@ class NodeCache:
             if other != self.folder and (match := _SET_FOLDER.fullmatch(other.name)):
                 room -= int(match[1])
                 if room < 0:
-                    shutil.rmtree(other, ignore_errors=True)
+                    _evict(other)
 
     def fetch(
         self,
@@ -62,3 +63,14 @@ class NodeCache:
             with suppress(OSError):
                 draft.unlink()
         return content
+
+
+def _evict(folder: Path) -> None:
+    """Only from a private folder of this user's, as the cache makes them, and only the copies."""
+    with suppress(OSError):
+        found = folder.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
+            for file in folder.iterdir():
+                if _COPY.fullmatch(file.name):
+                    file.unlink(missing_ok=True)
+            folder.rmdir()

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import re
 import tarfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,27 +16,13 @@ from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.core.ragged import Ragged, Rechunker, Rows, row_count
 from monge_dist.data.blocks import INDEX_KEY, encode_block
-from monge_dist.data.manifest import CLIP_PARTS, MANIFEST_NAME, Extent, Manifest, Part, PartName, Shard
+from monge_dist.data.manifest import CLIP_PARTS, Extent, Manifest, Part, PartName, Shard
+from monge_dist.data.shard_folder import ShardFolder
 from monge_dist.data.storage import Location
 
 BLOCK_ROWS = 256
 SHARD_BYTES = 512 * 2**20
 _NORM_ROWS = 64  # of each chunk; widening fp16 is slow, and the norms vary little
-_OWN_FILE = re.compile(r"manifest\.json|[a-z]+-[0-9a-f]{8}-\d{6}(-\d+)?\.(tar|scan|done)|.*\.partial")
-
-
-def is_own_shard(name: str) -> bool:
-    return bool(re.match(r"(text|image|source|target|test|unit)-[0-9a-f]{8}-\d{6}", name))
-
-
-def check_destination(folder: Location, overwrite: bool) -> None:
-    if folder.is_file():
-        raise MongeError(f"{folder} is a file; --out must name a folder")
-    names = folder.sizes()
-    if MANIFEST_NAME in names and not overwrite:
-        raise MongeError(f"{folder} already holds a shard set; choose another --out, or pass --overwrite")
-    if others := sorted(name for name in names if not _OWN_FILE.fullmatch(name)):
-        raise MongeError(f"{folder} holds other files ({others[0]}); --out must be a new or empty folder")
 
 
 def empty_manifest(clip: ClipId | None, parts: Sequence[PartName] = CLIP_PARTS, **facts: Any) -> Manifest:
@@ -45,28 +30,16 @@ def empty_manifest(clip: ClipId | None, parts: Sequence[PartName] = CLIP_PARTS, 
     return Manifest(clip=clip, norms={}, parts={name: Part() for name in parts}, **facts)
 
 
-def stored_manifest(folder: Location) -> bytes:
-    return (folder / MANIFEST_NAME).read() if MANIFEST_NAME in folder.sizes() else b""
-
-
-def commit_set(folder: Location, manifest: Manifest, replaced: bytes) -> None:
-    """Shard names carry their build's tag and the manifest comes last, so the `replaced` set stays whole until now."""
-    if stored_manifest(folder) != replaced:
-        raise MongeError(f"another build finished in {folder} meanwhile; its shards are left as they are")
-    manifest.write(folder)
-    for name in folder.sizes().keys() - {MANIFEST_NAME, *(shard.name for shard in manifest.shards)}:
-        if _OWN_FILE.fullmatch(name):
-            (folder / name).remove()
-
-
 @contextmanager
 def writing_shard_set(folder: Location, clip: ClipId | None, **sizes: int) -> Iterator["ShardWriter"]:
     """A whole set from one process."""
-    replaced, tag = stored_manifest(folder), np.random.default_rng().bytes(4).hex()
+    place, tag = ShardFolder(folder), np.random.default_rng().bytes(4).hex()
+    replaced = place.stored_manifest()
+    place.begin(tag)
     manifest = empty_manifest(clip, block_rows=sizes.pop("block_rows", BLOCK_ROWS))
     with ShardWriter(folder, f"{tag}-{0:06d}", manifest, **sizes) as writer:
         yield writer
-    commit_set(folder, manifest, replaced)
+    place.commit(manifest, replaced)
 
 
 class _Checksummed:
@@ -129,8 +102,6 @@ class ShardWriter:
         if exception[0] is not None:
             for shard in self.open_shards.values():
                 shard.stack.__exit__(*exception)
-            for written in self.manifest.shards:
-                (self.folder / written.name).remove()
             return
         for part, rechunker in self.rechunkers.items():
             for block in rechunker.remainder():

@@ -2,9 +2,10 @@
 
 import io
 import os
+import posixpath
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,17 +14,18 @@ from typing import IO, Any, TypeVar
 import fsspec
 from braceexpand import braceexpand
 from fsspec.caching import BaseCache, MMapCache
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from monge_dist.config.errors import MongeError, redact
-from monge_dist.config.paths import expand_builtin
+from monge_dist.config.paths import expand_builtin, local_path
 from monge_dist.config.secrets import reveal
 
 Result = TypeVar("Result")
 
-PARTIAL_SUFFIX = ".partial"
+_DRAFT_SUFFIX = re.compile(r"\.[0-9a-f]{8}\.partial\Z")
 _READS_OF_BAD_CONTENT = 8
 
 
@@ -37,6 +39,8 @@ class Location:
         if isinstance(url, Location):
             return url
         url = reveal(expand_builtin(os.fspath(url)))
+        if "://" not in (path := url.removeprefix("file://")):  # to fsspec, `a::b` is a chain and `data:a` a URL
+            return Location(LocalFileSystem(), local_path(path))
         if re.search(r"(^|::)reference(://|::)", url):
             raise MongeError(f"cannot open {redact(url)}: a reference file can hold templates, which run code")
         try:
@@ -46,7 +50,9 @@ class Location:
         # The store would take them for a bucket's name, and repeat them in its error.
         if not location.is_on_web and re.match(r"[^/]*:.*@", location.path):
             raise MongeError(f"cannot open {redact(url)}: give its credentials in the environment, not in the URL")
-        return location
+        if "::" in url and not (hasattr(location.fs, "fs") or hasattr(location.fs, "fo")):
+            raise MongeError(f"cannot open {redact(url)}: in a URL, :: chains file systems, and is no part of a name")
+        return Location(location.fs, local_path(location.path)) if location.is_local else location
 
     def __truediv__(self, name: str) -> "Location":
         path, query = self._without_query()
@@ -76,6 +82,20 @@ class Location:
     def parent(self) -> "Location":
         path, query = self._without_query()
         return Location(self.fs, path.rstrip("/").rpartition("/")[0] + query)
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for one file, whatever the spelling and the links that lead to it."""
+        if isinstance(self.fs, DirFileSystem):
+            return Location(self.fs.fs, self.fs._join(self.path)).identity
+        if isinstance(self.fs, CachingFileSystem):
+            return Location(self.fs.fs, self.path).identity
+        if not self.is_local:
+            return self.fs.protocol, posixpath.normpath(self._without_query()[0])
+        with suppress(OSError):
+            found = os.stat(self.path)
+            return found.st_dev, found.st_ino
+        return os.path.realpath(self.path)
 
     def info(self) -> dict[str, Any]:
         """Empty if there is nothing. fsspec's own `exists` and `isdir` say the same when a request fails."""
@@ -154,9 +174,20 @@ class Location:
         with suppress(FileNotFoundError):
             self._request("remove", self.fs.rm_file, self.path)
 
+    def remove_if_empty(self) -> None:
+        """A folder. An object store has none."""
+        if not self.fs.async_impl:
+            with suppress(OSError):
+                self.fs.rmdir(self.path)
+
+    def touch(self) -> None:
+        """An empty file, which needs no draft."""
+        self._make_parent()
+        self._request("write", self.fs.pipe_file, self.path, b"")
+
     @contextmanager
-    def writing(self) -> Iterator[IO[bytes]]:
-        """Write a file that appears whole or not at all."""
+    def writing(self, syncs: bool = True) -> Iterator[IO[bytes]]:
+        """Write a file that appears whole or not at all. Unless it `syncs`, a power cut may still empty it."""
         if not self.is_local:
             from tempfile import NamedTemporaryFile
 
@@ -169,26 +200,30 @@ class Location:
             return
         with self._replacing() as draft, open(draft, "wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if syncs:
+                file.flush()
+                os.fsync(file.fileno())
 
     def write(self, content: bytes) -> None:
         with self.writing() as file:
             file.write(content)
 
-    @contextmanager
-    def _replacing(self) -> Iterator[str]:
-        is_object_store = self.fs.async_impl  # it has no folders, and `makedirs` would try to create the bucket
-        if not is_object_store:
+    def _make_parent(self) -> None:
+        if not self.fs.async_impl:  # an object store has no folders, and `makedirs` would try to create the bucket
             with suppress(FileExistsError):
                 self._request("write", self.fs.makedirs, self.parent.path, exist_ok=True)
-        draft = Location(self.fs, f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+    @contextmanager
+    def _replacing(self) -> Iterator[str]:
+        self._make_parent()
+        draft = Location(self.fs, f"{self.path}.{uuid.uuid4().hex[:8]}.partial")
         try:
             yield draft.path
             if self.is_local:
                 os.replace(draft.path, self.path)
-            else:  # an object store's `mv` is a copy and a removal, and cannot be repeated once it is half done
-                self._request("write", self.fs.cp_file if is_object_store else self.fs.mv, draft.path, self.path)
+            else:  # fsspec's own `mv` expands patterns, and is a copy and a removal that cannot be repeated half done
+                renames = not self.fs.async_impl and type(self.fs).mv is not fsspec.AbstractFileSystem.mv
+                self._request("write", self.fs.mv if renames else self.fs.cp_file, draft.path, self.path)
         finally:
             draft.remove()
 
@@ -214,10 +249,19 @@ class Location:
         return with_retries(self.fs, partial(method, *arguments, **options), f"{verb} {self}")
 
 
+def final_name(name: str) -> str:
+    """That of the file whose draft this is, if it is one."""
+    return _DRAFT_SUFFIX.sub("", name)
+
+
 def expand(patterns: Sequence[str]) -> list[Location]:
     """Each is a file, a folder, a glob or a brace pattern."""
     try:
-        urls = [url for pattern in patterns for url in braceexpand(reveal(pattern), escape=False)]
+        urls = [
+            url
+            for pattern in patterns
+            for url in ([pattern] if os.path.exists(pattern) else braceexpand(reveal(pattern), escape=False))
+        ]
     except ValueError as error:
         raise MongeError(f"a pattern has unbalanced braces: {error}") from error
     found = []

@@ -5,13 +5,11 @@ import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
-from monge_dist.data.storage import Location
 from monge_dist.evaluation.diagnosis import Diagnosis
 from monge_dist.evaluation.estimates import Scores, values_of
 
@@ -55,8 +53,7 @@ class Report:
     def remarks(self) -> list[str]:
         return [*(f"Not computed: {what}, since {why}." for what, why in self.not_computed.items()), *self.notes]
 
-    def write(self, folder: Path) -> None:
-        out = Location.of(folder)
+    def files(self) -> dict[str, bytes]:
         content = self.facts | {
             "scores": {name: values_of(scores) for name, scores in self.scores.items()},
             "intervals": {
@@ -71,12 +68,13 @@ class Report:
             "diagnosis": self.diagnosis,
             "notes": self.notes,
         }
-        (out / "report.json").write(json.dumps(content | self.details, indent=1).encode())
-        for figure in self.figures:
-            (out / f"{figure.name}.png").write(figure.png)
         pages = Environment(loader=PackageLoader("monge_dist.evaluation", "."), autoescape=True)
         pages.filters["base64"] = lambda content: base64.b64encode(content).decode()
-        (out / "report.html").write(pages.get_template("report.html.jinja").render(report=self).encode())
+        return {
+            "report.json": json.dumps(content | self.details, indent=1).encode(),
+            **{f"{figure.name}.png": figure.png for figure in self.figures},
+            "report.html": pages.get_template("report.html.jinja").render(report=self).encode(),
+        }
 
     def __str__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]

@@ -23,7 +23,7 @@ Mapped = tuple[Iterator[torch.Tensor], int, list[str] | None]
 
 
 @torch.no_grad()
-def apply(transport: nn.Module, description: MapDescription, source: str, out: str, _: None) -> str:
+def apply(transport: nn.Module, description: MapDescription, source: str, out: str, *_: object) -> str:
     write, location = table_writer(Location.of(out)), Location.of(source)
     dtype = np.dtype(np.float64 if description.needs_fp64 else np.float32)
     if location.suffix == ".txt":

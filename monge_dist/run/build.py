@@ -19,7 +19,7 @@ from monge_dist.core.ragged import Rows, row_count
 from monge_dist.data.building import Build, Converter
 from monge_dist.data.clip_files import require_clip
 from monge_dist.data.converters import ClipConverter, PixelConverter
-from monge_dist.data.shard_writer import check_destination
+from monge_dist.data.shard_folder import ShardFolder
 from monge_dist.data.sources.arrays import Side, array_units
 from monge_dist.data.sources.caption_tables import TABLE_EXTENSIONS
 from monge_dist.data.sources.discovery import find_units
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 def plan_build(spec: BuildSpec, out: str, overwrite: bool = False) -> Build:
     """Refuses what can be refused without reading much."""
-    check_destination(folder := Location.of(out), overwrite)
+    ShardFolder(folder := Location.of(out)).check_free(overwrite)
     units = input_units(spec)
     converter: Converter = PixelConverter(spec.pixels, spec.grey) if spec.pixels else _clip_converter(spec, units)
     return Build(units, converter, folder, spec.held_out, spec.seed)

@@ -23,6 +23,7 @@ def draw_held_out_captions(folder: RunFolder) -> tuple[list[Path], int]:
     pictures = picture_source(recipe.decoder, exported.description, shards, device)
     mapped = CaptionReader(exported.description, device).map(exported.module.to(device), [pairs])
     paths = picture_paths(folder.path / "pictures", captions, pictures.label)
+    folder.claim("pictures")
     paths[0].parent.mkdir(exist_ok=True)
     right = 0
     for caption, path, picture in zip(captions, paths, pictures(mapped, range(len(paths))), strict=True):

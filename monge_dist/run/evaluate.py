@@ -76,6 +76,6 @@ def _evaluate_here(folder: RunFolder, recipe: Recipe) -> bool:
         if world.is_main:
             report = report.of_run(folder.path.name, exported.step, exported.diagnosis)
             if kind.report:
-                report.write(folder.path)
+                folder.write(report.files())
             print(f"{report}\nreport: {folder.path / 'report.html'}")
     return True

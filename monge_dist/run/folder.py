@@ -1,35 +1,48 @@
 """The run folder: its files and its lock. `status` uses it, so it imports little."""
 
 import fcntl
-import json
+import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.paths import read_toml
-from monge_dist.data.storage import Location
+from monge_dist.config.paths import local_path, read_toml
+from monge_dist.config.trust import needs_asking
+from monge_dist.data.ownership import RECORDS_NAME, Ledger
+from monge_dist.data.records import Damaged, parsing, read_record
+from monge_dist.data.storage import Location, final_name
+from monge_dist.run import unrecorded
+from monge_dist.run.saved import Data, Outline, Progress
 from monge_dist.training.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     from monge_dist.config.recipe import Recipe
 
 MAP_NAME = "map.safetensors"
-_BEFORE_TRAINING = re.compile(r"\.lock|slurm|job\.sbatch|shards-[0-9a-f]{8}|.*\.partial")
+RECIPE_NAME = "recipe.toml"
+TO_RESTORE_RECIPE = "put back a copy: the run's `train` command writes the same file into a new --out"
+_TO_SKIP_DATA_CHECK = "if the data are as they were, remove it and go on"
+_RUN = "run"  # the record that makes a folder a run's
+_BEFORE_TRAINING = re.compile(r"\.lock|slurm|job\.sbatch|shards-[0-9a-f]{8}")  # `train` leaves these as they are
 _LOCK_SECONDS = 2  # a killed job's processes take a moment to go, and `status` touches the lock too
 _HEARTBEAT_SECONDS = 10
 
 
+def read_outline(folder: Location) -> Outline | None:
+    return read_record(folder / RECIPE_NAME, Outline, TO_RESTORE_RECIPE)
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        if "://" in str(path):
+        if "://" in (path := str(path).removeprefix("file://")):
             raise MongeError(f"a run folder must be a local or mounted path, not {path}; see checkpoint.url")
-        self.path = Path(path).expanduser().absolute()
-        self.recipe_file = self.path / "recipe.toml"
+        self.path = Path(local_path(path))
+        self.recipe_file = self.path / RECIPE_NAME
         self.data_file = self.path / "data.json"
         self.map_file = self.path / MAP_NAME
         self.progress_file = self.path / "progress.json"
@@ -37,34 +50,89 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.slurm = self.path / "slurm"
 
-    def read_tables(self) -> dict[str, Any]:
-        """The saved recipe, unchecked."""
-        if not self.recipe_file.is_file():
+    @property
+    def location(self) -> Location:
+        return Location.of(self.path)
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.location, self._unrecorded_files)
+
+    @property
+    def identity(self) -> int | None:
+        """A move within its file system keeps this, as another mount does. A copy has its own."""
+        return self.path.stat().st_ino if os.path.exists(self.path) else None
+
+    def read_outline(self) -> Outline:
+        if not (outline := read_outline(self.location)):
             cause = "has not started to train" if self.slurm.is_dir() else "is not a run folder"
-            raise MongeError(f"{self.path} {cause}: it has no {self.recipe_file.name}")
+            raise MongeError(f"{self.path} {cause}: it has no {RECIPE_NAME}")
+        return outline
+
+    def read_tables(self) -> dict[str, Any]:
+        """The saved recipe, with only its outline checked."""
+        self.read_outline()
         return read_toml(self.recipe_file)
 
     def read_recipe(self) -> "Recipe":
         from monge_dist.config.loading import parse_recipe
 
-        return parse_recipe(self.read_tables())
+        tables = self.read_tables()
+        with parsing(self.location / RECIPE_NAME, TO_RESTORE_RECIPE):
+            return parse_recipe(tables)
 
-    def read_progress(self) -> dict[str, Any]:
-        return json.loads(self.progress_file.read_text()) if self.progress_file.is_file() else {}
+    def read_progress(self) -> Progress | None:
+        """None also if it is damaged, as after a power cut: the next job writes it anew."""
+        with suppress(Damaged):
+            return read_record(Location.of(self.progress_file), Progress, "")
+        return None
+
+    def holds(self, place: Location) -> bool:
+        """Whether a copy of this folder would have its own `place`, which a link to elsewhere does not give it."""
+        return place.is_local and Path(os.path.realpath(place.path)).is_relative_to(os.path.realpath(self.path))
 
     def checkpoints(self, url: str | None, keep: int = 1) -> Checkpoints:
-        return Checkpoints(Location.of(url or self.path / "checkpoints"), keep)
+        """Of those outside the folder, a copy of it owns none, since the records carry the original's identity."""
+        place = Location.of(url or self.path / "checkpoints")
+        records = "checkpoints" if self.holds(place) else f"checkpoints-{self.identity}"
+        return Checkpoints(Ledger(place, kept_in=self.location / RECORDS_NAME / records), keep)
+
+    def saved_checkpoints(self) -> Checkpoints | None:
+        """Where the saved recipe puts them, unless only the user can vouch for that URL."""
+        url = self.read_outline().checkpoint.url
+        return None if needs_asking(url) else self.checkpoints(url)
+
+    def is_run(self) -> bool:
+        return _RUN in self.ledger.recorded() or unrecorded.is_run(self.path)
 
     def check_is_ours(self) -> None:
         if self.path.is_file():
             raise MongeError(f"{self.path} is a file; --out must name a folder")
-        names = [] if self.recipe_file.exists() else sorted(Location.of(self.path).sizes())
-        if others := [name for name in names if not _BEFORE_TRAINING.fullmatch(name)]:
-            raise MongeError(f"{self.path} holds other files ({others[0]}); --out must be new, empty or a run")
+        drafts = {name for name in self.location.sizes() if final_name(name) != name}
+        others = {name for name in self.ledger.sort()[1] - drafts if not _BEFORE_TRAINING.fullmatch(name)}
+        if others and not self.is_run():
+            raise MongeError(
+                f"{self.path} holds other files ({min(others)}); --out must be a run, or a new or empty folder, "
+                f"such as {self.path / 'run'}"
+            )
+
+    def claim(self, *names: str) -> None:
+        """Before these are written in the folder."""
+        self.ledger.claim(*names)
+        self.ledger.record(_RUN)
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        self.claim(*files)
+        for name, content in files.items():
+            (self.location / name).write(content)
 
     def check_same_data(self, fingerprint: str) -> None:
-        if json.loads(self.data_file.read_text())["fingerprint"] != fingerprint:
+        data = read_record(Location.of(self.data_file), Data, _TO_SKIP_DATA_CHECK)
+        if data and data.fingerprint != fingerprint:
             raise MongeError(f"the data or the cost differ from those that the run in {self.path} was trained on")
+
+    def _unrecorded_files(self) -> list[str]:
+        return [] if _RUN in self.ledger.recorded() else unrecorded.files_of_run(self.path)
 
     def is_live(self) -> bool:
         """Whether a job is training here now."""
@@ -85,9 +153,9 @@ class RunFolder:
 
     def _is_fresh_from_elsewhere(self) -> bool:
         """For file systems whose locks do not span the nodes."""
-        progress = self.read_progress()
-        is_elsewhere = progress.get("state") == "running" and progress["host"] != socket.gethostname()
-        return is_elsewhere and abs(time.time() - progress["time"]) < _HEARTBEAT_SECONDS
+        if not (progress := self.read_progress()) or progress.state != "running":
+            return False
+        return progress.host != socket.gethostname() and abs(time.time() - progress.time) < _HEARTBEAT_SECONDS
 
 
 def _try_lock(file: IO[str], kind: int) -> bool:

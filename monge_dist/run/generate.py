@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from monge_dist.config.errors import MongeError
+from monge_dist.config.paths import local_path
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.core.hardware import default_device
 from monge_dist.data.clip_files import require_clip
@@ -18,6 +19,8 @@ from monge_dist.tasks.text_to_image.pictures import DecodedPictures, NearestPict
 
 def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: Mapping[str, Any]) -> list[Path]:
     """Pictures that are already in `out` stay: the new ones are numbered after them."""
+    if (out := Path(local_path(out))).is_file():
+        raise MongeError(f"{out} is a file; --out must name a folder")
     recipe, exported, device = recipe_for_use(folder, overrides), ExportedMap(folder.path), default_device()
     if not isinstance(recipe, TextToImageRecipe) or exported.description.clip is None:
         raise MongeError(
@@ -40,5 +43,6 @@ def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: M
     taken = [int(number) for file in out.glob("*-*.png") if (number := file.name.partition("-")[0]).isdecimal()]
     paths = picture_paths(out, repeated, pictures.label, first=max(taken, default=-1) + 1)
     for path, picture in zip(paths, pictures(embeddings, range(spec.seed, spec.seed + len(paths))), strict=True):
-        picture.save(path)
+        with path.open("xb") as file:  # another command may have taken the number meanwhile
+            picture.save(file, "PNG")
     return paths

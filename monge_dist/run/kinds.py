@@ -10,7 +10,7 @@ from typing import Any
 class TaskKind:
     open_inputs: Callable  # (recipe, run folder): its data, checked, with a `fingerprint`
     build_job: Callable  # (recipe, inputs, batch share, device): a `Job`
-    apply: Callable  # (map, description, input, out, masks): what it wrote, in words
+    apply: Callable  # (map, description, input, out, masks, a check of the files in `out`): what it wrote, in words
     report: Callable | None = None  # (recipe, inputs, map, description, world): a `Report`
     reports_on_all_ranks: bool = False
 

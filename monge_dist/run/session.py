@@ -62,10 +62,12 @@ def train_rank(plan: RunPlan, should_stop: Callable[[], bool]) -> bool:
 def _finish(plan: RunPlan, trainer: Trainer, job: Job) -> None:
     networks, step = trainer.result()
     diagnosis = job.diagnose(networks)  # a task may refuse its map here, so it comes before the export
-    save_map(networks["map"], job.description, step, diagnosis, Location.of(plan.folder.map_file))
+    save_map(
+        networks["map"], job.description, step, diagnosis, Location.of(plan.folder.map_file), plan.recipe.train.steps
+    )
     if job.draw and plan.is_kept:
         report = Report("Monge map", figures=job.draw(networks)).of_run(plan.folder.path.name, step, diagnosis)
-        report.write(plan.folder.path)
+        plan.folder.write(report.files())
         trainer.monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
     elif diagnosis.values.get("mismatch", 0) > BROKEN_MISMATCH:
         trainer.monitor.say(

@@ -1,13 +1,17 @@
 """Where a run stands, from its files and from Slurm. Nothing here is slow to import."""
 
-import json
 import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from monge_dist.cluster import queue
+from monge_dist.data.records import read_record
+from monge_dist.data.storage import Location
 from monge_dist.run.folder import RunFolder
+from monge_dist.run.saved import Jobs
+
+_LONGEST_SECONDS = 10**11
 
 
 def jobs_file(folder: RunFolder) -> Path:
@@ -15,29 +19,34 @@ def jobs_file(folder: RunFolder) -> Path:
 
 
 def submitted_jobs(folder: RunFolder) -> dict[str, str]:
-    return json.loads(file.read_text()) if (file := jobs_file(folder)).is_file() else {}
+    advice = "see with squeue that no job of this run is queued, and remove it"
+    return dict(read_record(Location.of(jobs_file(folder)), Jobs, advice) or {})
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
     jobs = {name: {"id": job, "state": queue.job_state(job)} for name, job in submitted_jobs(folder).items()}
     if jobs and not folder.recipe_file.exists():
         return {"state": "not started", "step": 0, "jobs": jobs}
-    recipe, progress = folder.read_tables(), folder.read_progress()
-    step, newest = next(iter(folder.checkpoints(recipe["checkpoint"].get("url")).newest_first()), (0, None))
-    state = progress.get("state", "finished" if folder.map_file.exists() else "running")
+    recipe, progress = folder.read_outline(), folder.read_progress()
+    checkpoints = folder.saved_checkpoints()
+    step, newest = next(iter(checkpoints.newest_first() if checkpoints else ()), (0, None))
+    state = progress.state if progress else "finished" if folder.map_file.exists() else "running"
+    reached = progress.step if progress else step
+    if state == "finished" and 0 < reached < recipe.train.steps and not recipe.train.max_seconds:
+        state = "running"  # it was extended, and killed before its first round
     if folder.is_live():
         state = "running"
     elif state == "running" and jobs.get("train", {}).get("state") != "RUNNING":  # a lock may not span the nodes
         state = "interrupted"
     return {
         "state": state,
-        "step": progress.get("step", step),
-        "steps": recipe["train"]["steps"],
-        "samples_per_second": progress.get("samples_per_second"),
-        "seconds_left": progress.get("seconds_left"),
-        "seconds_since_update": round(time.time() - progress["time"]) if progress else None,
+        "step": reached,
+        "steps": recipe.train.steps,
+        "samples_per_second": progress and progress.samples_per_second,
+        "seconds_left": progress and progress.seconds_left,
+        "seconds_since_update": progress and round(time.time() - progress.time),
         "last_checkpoint": newest and {"step": step, "file": str(newest)},
-        "best_step": progress.get("best_step"),
+        "best_step": progress and progress.best_step,
         "jobs": jobs,
     }
 
@@ -49,7 +58,7 @@ def describe(status: dict[str, Any]) -> str:
         if speed := status["samples_per_second"]:
             lines["speed"] = f"{speed:,.0f} samples a second"
         if status["seconds_left"] is not None:
-            lines["time left"] = str(timedelta(seconds=round(status["seconds_left"])))
+            lines["time left"] = str(timedelta(seconds=round(min(status["seconds_left"], _LONGEST_SECONDS))))
         if status["seconds_since_update"] is not None:
             lines["updated"] = f"{timedelta(seconds=status['seconds_since_update'])} ago"
         last = status["last_checkpoint"]

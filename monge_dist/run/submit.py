@@ -1,7 +1,9 @@
 """A run, or a shard build, as a chain of Slurm jobs."""
 
 import json
+import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from monge_dist.cluster import queue
@@ -11,13 +13,15 @@ from monge_dist.config.loading import flatten, to_toml
 from monge_dist.config.recipe import Recipe, TextToImageRecipe
 from monge_dist.config.site import Site
 from monge_dist.config.specs import Spec
-from monge_dist.data.storage import PARTIAL_SUFFIX, Location
+from monge_dist.data.ownership import Ledger
+from monge_dist.data.storage import Location
 from monge_dist.run.claiming import check_accepts
 from monge_dist.run.evaluate import words_to_evaluate
-from monge_dist.run.folder import RunFolder
+from monge_dist.run.folder import RECIPE_NAME, RunFolder
 from monge_dist.run.needs import check_needs
 from monge_dist.run.preflight import is_still_to_repack, open_inputs
 from monge_dist.run.status import jobs_file, submitted_jobs
+from monge_dist.run.unrecorded import files_of_job
 
 _CHECK_TIME = "00:05:00"
 
@@ -42,7 +46,7 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
         check_accepts(folder, recipe, (inputs := open_inputs(recipe, folder)).fingerprint)
     check_needs(recipe, folder, evaluates, inputs)
 
-    run, copy, urls = str(folder.path), folder.slurm / "recipe.toml", _texts(recipe)
+    run, copy, urls = str(folder.path), folder.slurm / RECIPE_NAME, _texts(recipe)
     training = BatchJob(
         "train",
         ["train", str(copy), "--out", run],
@@ -59,7 +63,7 @@ def run_jobs(recipe: Recipe, site: Site, nodes: int, folder: RunFolder, evaluate
 
 
 def check_writable(url: str) -> None:
-    (probe := Location.of(url) / f"probe{PARTIAL_SUFFIX}").write(b"")
+    (probe := Location.of(url) / f"probe-{uuid.uuid4().hex}").write(b"")
     probe.remove()
 
 
@@ -84,9 +88,13 @@ def submit_chain(jobs: Sequence[BatchJob], site: Site, folder: RunFolder | None 
     """Each job starts when the one before it has succeeded."""
     queue.require_slurm()
     scripts = [job.script(site) for job in jobs]
+    files = [job.logs / f"{job.name}.sbatch" for job in jobs]
+    if folder:
+        files[0] = folder.path / "job.sbatch"
+    for file in [*files, *(file for job in jobs for file in job.files)]:
+        Ledger(Location.of(file.parent), partial(files_of_job, file)).claim(file.name)
     ids: dict[str, str] = {}
-    for job, script in zip(jobs, scripts, strict=True):
-        file = folder.path / "job.sbatch" if folder and not ids else job.logs / f"{job.name}.sbatch"
+    for job, script, file in zip(jobs, scripts, files, strict=True):
         job.logs.mkdir(parents=True, exist_ok=True)
         Location.of(file).write(script.encode())
         ids[job.name] = queue.submit(file, job.environment(site), after=next(reversed(ids.values()), None))

@@ -6,20 +6,25 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from monge_dist.config.errors import MongeError
-from monge_dist.data.storage import PARTIAL_SUFFIX, Location
+from monge_dist.data.ownership import Ledger
+from monge_dist.data.storage import Location, final_name
 
 _NAME = re.compile(r"step-(\d+)-([0-9a-f]{16})\.safetensors")
 
 
 class Checkpoints:
-    def __init__(self, folder: Location, keep: int) -> None:
-        self.folder, self.keep = folder, keep
+    def __init__(self, ledger: Ledger, keep: int) -> None:
+        """It resumes from any checkpoint in the ledger's folder, and prunes only those that the ledger records."""
+        self.ledger, self.folder, self.keep = ledger, ledger.folder, keep
         self.writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self.writing: Future | None = None
 
     def newest_first(self) -> list[tuple[int, Location]]:
         found = [(int(match[1]), name) for name in self.folder.sizes() if (match := _NAME.fullmatch(name))]
         return [(step, self.folder / name) for step, name in sorted(found, reverse=True)]
+
+    def of_others(self) -> list[str]:
+        return sorted({name for name in map(final_name, self.ledger.sort()[1]) if _NAME.fullmatch(name)})
 
     def save(self, step: int, encode: Callable[[], bytes], best_step: int | None) -> None:
         """Writes while training goes on. The checkpoint of `best_step` outlives the pruning."""
@@ -36,15 +41,16 @@ class Checkpoints:
         content = encode()
         saved = self.folder / f"step-{step:09d}-{_checksum(content)}.safetensors"
         try:
+            if not saved.exists():  # or another folder saved the same bytes, and they stay its own
+                self.ledger.record(saved.name)
             saved.write(content)
         except (OSError, MongeError) as error:
             raise MongeError(f"cannot write {saved}: {error}; earlier checkpoints are intact") from error
         # Any other checkpoint from this step on is one that a resume found damaged.
-        older = [(at, location) for at, location in self.newest_first() if at < step]
-        kept = [saved, *(location for n, (at, location) in enumerate(older, 1) if n < self.keep or at == best_step)]
-        for name in self.folder.sizes():
-            if (_NAME.fullmatch(name) or name.endswith(PARTIAL_SUFFIX)) and self.folder / name not in kept:
-                (self.folder / name).remove()
+        own = self.ledger.recorded()
+        older = [(at, location.name) for at, location in self.newest_first() if at < step and location.name in own]
+        kept = {saved.name, *(name for n, (at, name) in enumerate(older, 1) if n < self.keep or at == best_step)}
+        self.ledger.remove(lambda name: name not in kept)
 
     def read_newest(self, warn: Callable[[str], None]) -> bytes:
         """The newest checkpoint that is whole, or nothing if none was ever saved."""

@@ -1,7 +1,6 @@
 """What a run shows while it trains: a progress bar or log lines, TensorBoard curves, and a file for `status`."""
 
 import json
-import os
 import socket
 import sys
 import time
@@ -15,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from monge_dist.config.errors import describe
+from monge_dist.data.storage import Location
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_NOTES = 2
@@ -45,7 +45,7 @@ class RunMonitor(Monitor):
     """A full disk or a closed pipe ends the showing, and not the run."""
 
     def __init__(self, curves: Path, progress_file: Path) -> None:
-        self.curves, self.progress_file = curves, progress_file
+        self.curves, self.progress_file = curves, Location.of(progress_file)
         self.shown: dict[str, str] = {}
         self.facts: dict[str, Any] = {}
         self.writer: Any = None
@@ -97,10 +97,9 @@ class RunMonitor(Monitor):
 
     def note(self, **facts: object) -> None:
         self.facts |= facts
-        self.last_note, draft = time.monotonic(), self.progress_file.with_suffix(".partial")
-        with suppress(OSError):  # it is not worth a run, nor an fsync
-            draft.write_text(json.dumps(self.facts | {"time": time.time(), "host": socket.gethostname()}))
-            os.replace(draft, self.progress_file)
+        self.last_note = time.monotonic()
+        with suppress(OSError), self.progress_file.writing(syncs=False) as file:  # it is not worth a run
+            file.write(json.dumps(self.facts | {"time": time.time(), "host": socket.gethostname()}).encode())
 
     def say(self, message: str) -> None:
         with suppress(OSError):

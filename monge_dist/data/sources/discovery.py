@@ -5,8 +5,9 @@ from functools import partial
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import FieldNames
+from monge_dist.data.ownership import RECORDS_NAME
 from monge_dist.data.photos import is_photo
-from monge_dist.data.shard_writer import is_own_shard
+from monge_dist.data.shard_folder import holds_shards
 from monge_dist.data.sources.caption_tables import TABLE_EXTENSIONS
 from monge_dist.data.sources.embedding_folders import embedding_units
 from monge_dist.data.sources.parquet import holds_photos, parquet_chunks
@@ -49,14 +50,15 @@ def _folder_units(root: Location, folder: Location, names: FieldNames) -> Iterat
     if {"img_emb", "text_emb"} & entries.keys():
         yield from embedding_units(folder)
         return
-    if any(map(is_own_shard, files)):
+    if holds_shards(folder, files):
         return
     archives = [unit for name, info in files.items() for unit in _file_units(folder / name, info, names, False)]
     folders = sorted(entries.keys() - files.keys())
     if archives:  # what lies beside them is often their own content, unpacked
         yield from archives
         # An empty folder or a shard set may be this build's own --out.
-        filled = [found for name in folders if (found := (folder / name).sizes()) and not any(map(is_own_shard, found))]
+        below = {folder / name: (folder / name).sizes().keys() - {RECORDS_NAME} for name in folders}
+        filled = [place for place, found in below.items() if found and not holds_shards(place, found)]
         if others := sum(map(is_photo, files)) + len(filled):
             yield passing_over(f"folders or images beside the archives in {folder.name}; name them as INPUT", others)
     elif tables := [name for name in files if name.lower() in _TABLE_NAMES]:

@@ -9,16 +9,18 @@ from torch import nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.masks import known_at, read_hole
-from monge_dist.data.photo_sets import destinations, find_photos, read_photo, write_photo
+from monge_dist.data.photo_sets import OutputCheck, destinations, find_photos, read_photo, write_photo
 from monge_dist.data.storage import Location
 from monge_dist.networks.building import MapDescription
 
 
 @torch.no_grad()
-def apply(transport: nn.Module, description: MapDescription, source: str, out: str, masks: str | None) -> str:
+def apply(
+    transport: nn.Module, description: MapDescription, source: str, out: str, masks: str | None, check: OutputCheck
+) -> str:
     photos = find_photos([source])
     holes = _masks_of(photos, masks)
-    files = destinations([f"{_stem(name)}.png" for name in photos], [*photos.values(), *holes], out)
+    files = destinations([f"{_stem(name)}.png" for name in photos], out, check)
     for origin, mask, file in zip(photos.values(), holes, files, strict=True):
         photo = read_photo(origin)
         if not masks and not photo.has_transparency_data:

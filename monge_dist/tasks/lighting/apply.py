@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from monge_dist.config.ranks import usable_cores
-from monge_dist.data.photo_sets import destinations, find_photos, read_photo, write_photo
+from monge_dist.data.photo_sets import OutputCheck, destinations, find_photos, read_photo, write_photo
 from monge_dist.data.storage import Location
 from monge_dist.networks.building import MapDescription
 
@@ -55,9 +55,9 @@ class ColourTable:
         return levels.view("<u4").ravel() | _ALPHA_BITS
 
 
-def apply(transport: nn.Module, _: MapDescription, source: str, out: str, __: None) -> str:
+def apply(transport: nn.Module, _: MapDescription, source: str, out: str, __: None, check: OutputCheck) -> str:
     photos = find_photos([source])
-    files = destinations(list(photos), list(photos.values()), out)
+    files = destinations(list(photos), out, check)
     table = ColourTable(transport, next(transport.parameters()).device)
 
     def convert(origin: Location, file: Location) -> None:

@@ -17,7 +17,7 @@ _PIECE_ROWS = 4096
 
 
 @torch.no_grad()
-def apply(transport: nn.Module, _: MapDescription, source: str, out: str, __: None) -> str:
+def apply(transport: nn.Module, _: MapDescription, source: str, out: str, *__: object) -> str:
     write, table = table_writer(Location.of(out)), open_table(source, PLACE_COLUMNS)
     if table.width not in (2, 3):
         raise MongeError(f"{table.origin} has {table.width} columns; it needs latitude and longitude")
