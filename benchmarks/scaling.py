@@ -10,8 +10,6 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import synthetic
 from benchmarks.harness import PROGRAM, timed, trainer_for
-from monge_dist.data.manifest import Manifest
-from monge_dist.data.storage import Location
 from monge_dist.run.launcher import launch
 
 
@@ -37,18 +35,10 @@ def two_ranks(folder: Path) -> dict[str, float]:
 
 
 def long_manifest(folder: Path) -> dict[int, dict[str, float]]:
-    """A whole one-round `train`. The shards are links to one of 90 blocks, as many as 512 MB of tokens has."""
+    """A whole one-round `train`."""
     results = {}
     for count in (10, 10_000):
-        synthetic.write_synthetic_shards(shards := folder / str(count), 90 * 256, 16)
-        manifest = Manifest.read(Location.of(shards))
-        for name in ("text", "image"):
-            (first,) = manifest.parts[name].shards
-            copies = [first.model_copy(update={"name": f"{name}-{n}.tar"}) for n in range(count // 2)]
-            for copy in copies:
-                os.link(shards / first.name, shards / copy.name)
-            manifest.parts[name].shards = copies
-        manifest.write(Location.of(shards))
+        synthetic.write_linked_shards(shards := folder / str(count), count // 2, 16)
         settings = [f"data.shards={shards}", "train.steps=1", "engine.kind=single"]
         results[count] = timed(*PROGRAM, "train", "products", "--out", folder / f"run-{count}", *settings)
     return results

@@ -37,6 +37,8 @@ def survives(folder: Path, engine: list[str], kills: int, seed: int = 0) -> tupl
     def wait_until_training(job: subprocess.Popen) -> None:
         if "training with" not in job.stdout.readline():
             raise SystemExit("the run did not start")
+        if "engine.compile=true" in engine and not any("are in use" in job.stdout.readline() for _ in range(2)):
+            raise SystemExit("the run did not take the compiled path")
 
     started = time.monotonic()
     with start("unbroken") as job:
@@ -81,10 +83,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--engines", nargs="+", default=["ddp", "deepspeed"])
+    parser.add_argument("--compile", action="store_true", help="take the compiled path, as a GPU does")
     options = parser.parse_args()
     for engine in options.engines:
         with TemporaryDirectory() as folder:
             settings = [f"engine.kind={engine}", f"engine.zero_stage={2 * (engine == 'deepspeed')}"]
+            settings += ["engine.compile=true"] * options.compile
             is_same, moments = survives(Path(folder), settings, options.kills)
         print(json.dumps({"engine": engine, "identical": is_same, "kills": moments}), flush=True)
         if not is_same:

@@ -19,6 +19,14 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test depends on those that ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("MONGE_DIST_TEST_DATA")

@@ -20,7 +20,7 @@ from monge_dist.data.shard_reader import ShardSet
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, "-m", "monge_dist"]
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MONGE_DIST_GPUS": "0", "OMP_NUM_THREADS": "1"}
 
 
 def tiny(shards, *overrides):

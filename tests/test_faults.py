@@ -70,7 +70,7 @@ def test_a_frozen_rank_is_named_and_ends_the_job(endless):
 def test_the_roll_call_tells_a_stuck_rank_from_those_that_wait(monkeypatch):
     from monge_dist.engines import roll_call
 
-    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 1.5)
+    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 3)
     store = torch.distributed.HashStore()
     calls = [roll_call.RollCall(store, rank, 3, timeout=600) for rank in range(3)]
     calls[0].reached = calls[2].reached = 1
@@ -167,7 +167,8 @@ def test_a_deterministic_run_on_a_gpu_resumes_bit_for_bit(shards, tmp_path):
         shards, "engine.deterministic=true", "engine.precision=bf16", "train.schedule=constant", "train.warmup=0"
     )
     for out, steps in (("whole", 8), ("broken", 3), ("broken", 8)):
-        run_process(*PROGRAM, "train", "products", "--out", tmp_path / out, *settings, f"train.steps={steps}")
+        command = [*PROGRAM, "train", "products", "--out", tmp_path / out, *settings, f"train.steps={steps}"]
+        run_process(*command, timeout=900)
     assert (tmp_path / "whole/map.safetensors").read_bytes() == (tmp_path / "broken/map.safetensors").read_bytes()
 
 

@@ -77,10 +77,10 @@ def on_two_ranks(command, folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
+@pytest.mark.parametrize("engine", ["ddp", "deepspeed", "deepspeed engine.zero_stage=2"])
 def test_no_thread_of_gloo_is_left_when_python_shuts_down(shards, tmp_path, engine):
     """One that frees a tensor then would abort the process."""
-    words = ["train", "products", "--out", tmp_path / "run", *tiny(shards, f"engine.kind={engine}")]
+    words = ["train", "products", "--out", tmp_path / "run", *tiny(shards, *f"engine.kind={engine}".split())]
     for output, code in on_two_ranks(report_threads_at_exit(*words), tmp_path):
         assert code == 0, output
         assert "gloo" not in output.split("left:")[1]

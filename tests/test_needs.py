@@ -143,6 +143,8 @@ def test_token_ids_need_their_clip_model(cli, tiny_clip, tmp_path):
     assert "`monge-dist download --clip ViT-B-32-quickgelu --pretrained openai`" in cli(
         *build, "--clip", "ViT-B-32", fails=True
     )
+    queued = ["--site", "generic", "--logs", tmp_path / "logs"]
+    assert "monge-dist download --clip" in cli(*build, "--clip", "ViT-B-32", *queued, fails=True)
     assert not (tmp_path / "shards").exists()
     cli(*build, "--clip", f"local-dir:{clip}")
     (clip / "open_clip_model.safetensors").unlink()

@@ -182,7 +182,7 @@ def test_a_preempted_job_saves_requeues_and_is_evaluated(jobs, partition):
 
 
 def test_a_job_that_is_cancelled_in_its_grace_time_stays_cancelled(jobs):
-    (jobs.folder / "program").write_text(STAND_IN.replace("sleep 1;", "trap - TERM; echo warned >> events; sleep 30;"))
+    (jobs.folder / "program").write_text(STAND_IN.replace("sleep 1;", "trap - TERM; echo warned >> events; sleep 55;"))
     job = jobs.submit()
     jobs.wait_for("train started")
     jobs.preempt()

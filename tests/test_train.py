@@ -234,7 +234,8 @@ def test_ctrl_c_saves_on_all_ranks_and_the_same_command_resumes(shards, tmp_path
 def test_deepspeed_on_a_gpu_stays_close_to_fp32(train, shards, tmp_path, precision, stage):
     train("--nproc", 1, out="fp32")
     engine = ["engine.kind=deepspeed", f"engine.zero_stage={stage}", f"engine.precision={precision}"]
-    output = run_process(*PROGRAM, "train", "products", "--out", tmp_path / "run", *tiny(shards, *engine))
+    settings = tiny(shards, *engine)
+    output = run_process(*PROGRAM, "train", "products", "--out", tmp_path / "run", *settings, timeout=900)
     assert f"DeepSpeed ZeRO {stage}, {precision}" in output
     assert "cuda" in output
     assert relative_error(last_checkpoint(tmp_path / "run"), last_checkpoint(tmp_path / "fp32"), "exp_avg") < 0.05

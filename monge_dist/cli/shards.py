@@ -105,10 +105,12 @@ def build(
 
     if site:
         with as_in_a_job(profile := load_site(site)):
-            from monge_dist.run.build import plan_build
+            from monge_dist.run.build import check_clip, plan_build
 
-            units = plan_build(spec, out, overwrite).units
-        _queue(profile, spec, min(tasks, len(units)), logs.absolute(), dry_run)
+            planned = plan_build(spec, out, overwrite)
+            if not dry_run:
+                check_clip(planned, fetches=False)
+        _queue(profile, spec, min(tasks, len(planned.units)), logs.absolute(), dry_run)
         return
 
     from monge_dist.run import build

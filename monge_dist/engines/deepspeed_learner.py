@@ -72,3 +72,6 @@ class DeepSpeedLearner(Learner):
         else:
             self.wrapped.backward(self.wrapped(), scale_wrt_gas=False)
         self.wrapped.step()
+
+    def close(self) -> None:
+        self.wrapped.destroy()  # ZeRO's hooks would keep the process group, and its threads, alive

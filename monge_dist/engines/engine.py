@@ -99,6 +99,11 @@ class Engine:
             learner.load_state(state[name]["weights"], state[name]["optimizer"])
             learner.guard.load_state_dict(state[name]["loss_scale"])
 
+    def close(self) -> None:
+        """It waits for the device, so it must not follow a failure, which may have left an exchange under way."""
+        for learner in self.learners.values():
+            learner.close()
+
     def _freeze_all_but(self, trained: str) -> None:
         """Nothing is kept or computed for the gradients of the others."""
         if self.unfrozen != trained:

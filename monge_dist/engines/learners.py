@@ -56,6 +56,9 @@ class Learner:
         self.hand_over()
         self.optimizer.step()
 
+    def close(self) -> None:
+        pass
+
     def hand_over(self) -> None:
         for parameter, gradient in zip(self.trained, self.gradients, strict=True):
             parameter.grad = gradient

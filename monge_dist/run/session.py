@@ -38,6 +38,7 @@ def open_trainer(plan: RunPlan, world: World) -> Iterator[tuple[Trainer, Job]]:
         trainer = Trainer(job.task, engine, recipe, checkpoints, monitor, label)
         stack.enter_context(closing(trainer.feed))
         yield trainer, job
+        engine.close()
 
 
 @torch.enable_grad()
