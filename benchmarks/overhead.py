@@ -100,6 +100,7 @@ def measure(overrides: list[str]) -> dict[str, float]:
     with TemporaryDirectory() as folder:
         write_synthetic_shards(Path(folder), 20_000, TINY_WIDTH)
         with trainer_for("cc3m", [f"data.shards={folder}", *TINY, *overrides]) as trainer, profiled_kernels():
+            trainer.monitor.say = print
             getattr(trainer, "speed_up", lambda: None)()
             seconds = []
             for _ in range(40):

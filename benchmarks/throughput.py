@@ -6,9 +6,11 @@ compiled path, as it does on a GPU; `plain_*` are the same trainer without it, w
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -132,6 +134,7 @@ def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
             return seconds(lambda: [trainer.run_round() for _ in range(rounds)], device, 3) / rounds
 
         flops, plain = useful_round_flops(trainer), round_seconds()
+        trainer.monitor.say = partial(print, file=sys.stderr)
         trainer.speed_up()
         trainer.tally = Tally()
         ours = round_seconds()

@@ -40,6 +40,16 @@ def test_every_kind_of_text_run_traces_as_one_graph(train, id_shards, monkeypatc
     assert "are in use" in train("fast", "engine.compile=true", *overrides.format(ids=id_shards).split())
 
 
+def test_the_closed_forms_stay_in_fp32_in_the_compiled_backward_pass(train, tmp_path, monkeypatch):
+    """At the start the gradients of the cost and of f nearly cancel, so rounding either one spoils T's."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    settings = ["engine.precision=bf16", "train.steps=1", "map.updates=1", "map.kind=mlp", "train.batch=225"]
+    train("plain", *settings)
+    assert "are in use" in train("fast", *settings, "engine.compile=true")
+    found, expected = (last_checkpoint(tmp_path / run) for run in ("fast", "plain"))
+    assert relative_error(found, expected, "engine.map.optimizer.state.0.exp_avg") < 1e-3
+
+
 def broken(function, **_):
     def run(piece):
         raise RuntimeError("no compiler here")

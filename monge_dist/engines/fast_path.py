@@ -11,7 +11,7 @@ from monge_dist.engines.gradients import Gradient
 from monge_dist.engines.learners import Learner
 
 # Of each parameter's gradient. The compiler rounds intermediate values less often than the plain path does.
-_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 
 
 def find_fault(

@@ -40,6 +40,8 @@ def loss_gradient(phase: Phase, learner: Learner, dtype: torch.dtype, compiled: 
 
 def _compile(function: Any) -> Callable:
     """Once for all shapes of the grid."""
+    from torch._functorch import config
+
     # The compiler allows a code object only a few variants, and all phases of all runs would share this one.
     own = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     compiled = torch.compile(own, fullgraph=True, dynamic=False)
@@ -48,7 +50,9 @@ def _compile(function: Any) -> Callable:
         for tensors in piece:
             for name in tensors.keys() & GRID_FIELDS:
                 torch._dynamo.maybe_mark_dynamic(tensors[name], (0, 1))
-        return compiled(piece)
+        # By default the backward pass is traced under autocast, which would round the closed forms' gradients.
+        with config.patch(backward_pass_autocast="off"):
+            return compiled(piece)
 
     return run
 
