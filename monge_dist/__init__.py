@@ -40,9 +40,9 @@ def fit(
 ) -> "nn.Module":
     """Learn the cheapest map from the distribution of `source`'s rows to that of `target`'s.
 
-    The two are arrays, tensors, data frames, or paths or URLs of tables. `cost` is a name, or a function from tensors
-    [B, n] and [B, m] to [B]. `settings` overrides recipe keys, as in {"train.steps": 5000}. With `out`, the run folder
-    is kept, progress is shown, and the same call resumes.
+    The two are arrays, tensors, sparse matrices, data frames, or paths or URLs of tables. `cost` is a name, or a
+    function from tensors [B, n] and [B, m] to [B]. `settings` overrides recipe keys, as in {"train.steps": 5000}.
+    With `out`, the run folder is kept, progress is shown, and the same call resumes.
 
     Returns what `load` does. Raises `MongeError` on bad input, and where the map would be broken.
     """
@@ -52,7 +52,7 @@ def fit(
 
     with TemporaryDirectory() as scratch:
         sides, values = ((source, source_weights), (target, target_weights)), {"train.seed": seed, **(settings or {})}
-        plan = plan_fit(*sides, cost, max_seconds, values, os.fspath(out or scratch), started)
+        plan = plan_fit(*sides, cost, max_seconds, values, os.fspath(out or scratch), started, is_quiet=out is None)
         if not train(replace(plan, joins_launcher=False, is_kept=out is not None), nproc):
             raise KeyboardInterrupt
         return load(plan.folder.path)

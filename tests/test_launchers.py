@@ -143,7 +143,7 @@ def test_a_csv_read_in_blocks_names_the_same_row(monkeypatch, tmp_path, ending, 
     messages = set()
     for size in (2**22, 1001):
         monkeypatch.setattr(csv_files, "_BLOCK_BYTES", size)
-        with pytest.raises(MongeError, match=r"ow #?600\d\d") as refusal:
+        with pytest.raises(MongeError, match=r"row 80003\b") as refusal:
             list(open_table(str(file)).chunks())
         messages.add(str(refusal.value))
     assert len(messages) == 1

@@ -79,7 +79,7 @@ def train(
 @app.command()
 @warnings_held_back()
 def fit(
-    source: Annotated[str, Argument(help="Samples, one per row: .npy, .safetensors, .parquet, .csv or .tsv.")],
+    source: Annotated[str, Argument(help="Samples, one per row: .npy, .npz, .safetensors, .parquet, .csv or .txt.")],
     target: Annotated[str, Argument(help="Samples of the other distribution. They are not paired with the source's.")],
     out: NewRun,
     overrides: Overrides = None,

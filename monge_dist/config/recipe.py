@@ -81,7 +81,10 @@ class TextToImageRecipe(Recipe):
 class VectorRecipe(Recipe):
     """For tasks that come down to two sets of vectors in memory."""
 
-    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, "data.source", "data.target", "data.source_weights", "data.target_weights")
+    SAFE_CHANGES = (
+        *Recipe.SAFE_CHANGES,
+        *(f"data.{side}{part}" for side in ("source", "target") for part in ("", "_weights", "_columns")),
+    )
     MAP_KINDS = (*specs.VECTOR_KINDS, *specs.MONOTONE_KINDS)
 
     objective: Literal["saddle", "two_way", "likelihood", "wasserstein_gan"] = "saddle"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationInfo,
@@ -286,6 +287,13 @@ class PhotoDataSpec(VectorDataSpec):
     """Photos in the lighting to reach."""
 
 
+def _as_words(value: object) -> list[str]:
+    return list(map(str, value)) if isinstance(value, list | tuple) else [w.strip() for w in str(value).split(",")]
+
+
+Columns = Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1)]
+
+
 class ArrayDataSpec(VectorDataSpec):
     source: Url
     """A table of source samples, one per row, or `example:NAME`."""
@@ -295,6 +303,10 @@ class ArrayDataSpec(VectorDataSpec):
     """Weights of the source's rows: the name of one of its columns, or a table with one column."""
     target_weights: str | None = None
     """The same for the target."""
+    source_columns: Columns | None = None
+    """The source's coordinates, by name or by place: `lat,lon` or `1,3-5`. By default, its numbers other than ids."""
+    target_columns: Columns | None = None
+    """The same for the target, in the order that matches the source's."""
 
 
 class CostSpec(Spec):

@@ -1,7 +1,7 @@
 """One side of a `fit`, held in memory."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,17 @@ from monge_dist.config.paths import EXAMPLE, IN_MEMORY
 from monge_dist.core.hashing import vector_hashes
 from monge_dist.data.examples import example_rows
 from monge_dist.data.storage import Location
-from monge_dist.data.tables import Table, open_table
+from monge_dist.data.tables import Table, open_sheet
+from monge_dist.data.tables.arrays import open_object
+from monge_dist.data.tables.cells import listed
+from monge_dist.data.tables.coordinates import (
+    certain_table,
+    crossed_pair,
+    matching_order,
+    not_coordinates,
+    refuse_doubtful,
+)
+from monge_dist.data.tables.sheet import Sheet
 
 LEAST_ROWS = 20
 MOST_COLUMNS = 4096
@@ -19,28 +29,35 @@ MOST_HELD_OUT = 20_000
 _LEAST_WEIGHTED_ROWS = 2**17
 
 
-def as_table(data: Any, role: str) -> Table:
-    """`data` is a path, a URL, an array, a tensor or a data frame."""
+def as_sheet(data: Any, role: str, columns: list[str] | None = None) -> Sheet:
+    """`data` is a path, a URL, an array, a tensor, a sparse matrix or a data frame."""
     if isinstance(data, str) and data.startswith(IN_MEMORY):
         raise MongeError(f"the {role} of this run was a Python object; call monge_dist.fit with it again")
     if isinstance(data, str) and data.startswith(EXAMPLE):
         data = example_rows(data.removeprefix(EXAMPLE))
-    if isinstance(data, str) or hasattr(data, "__fspath__"):
-        return open_table(data)
-    names = [str(name) for name in data.columns] if hasattr(data, "columns") else None
-    if hasattr(data, "detach"):  # NumPy has no bf16
-        data = data.detach().cpu().float() if data.element_size() < 4 else data.detach().cpu()
-    try:
-        values = np.asarray(data)
-        values = (
-            values if values.dtype.kind == "f" else values.astype(np.float64, casting="unsafe" if names else "safe")
-        )
-    except (TypeError, ValueError) as error:
-        raise MongeError(f"the {role} must hold only real numbers: {error}") from error
-    if values.ndim not in (1, 2):
-        raise MongeError(f"the {role} has shape {values.shape}; it must be (rows, columns)")
-    values = values[:, None] if values.ndim == 1 else values
-    return Table(f"the {role}", values.shape[1], names, lambda: iter([values]), len(values))
+    is_file = isinstance(data, str) or hasattr(data, "__fspath__")
+    return open_sheet(data, columns) if is_file else open_object(data, f"the {role}")
+
+
+def _coordinates(sheet: Sheet, stated: list[str] | None, weights: list[int], role: str) -> tuple[list[int], Table]:
+    reasons = dict.fromkeys(weights, "the weights")
+    if stated:
+        chosen = [n for n in sheet.find_stated(stated) if n not in weights]
+        reasons = dict.fromkeys(set(range(sheet.count)).difference(chosen), f"not in data.{role}_columns") | reasons
+    else:
+        chosen = sheet.besides(reasons := not_coordinates(sheet) | reasons)
+        refuse_doubtful(sheet, chosen, f"data.{role}_columns")
+    return chosen, sheet.table(chosen, reasons)
+
+
+def _checked_weights(table: Table, rows: int, origin: str) -> np.ndarray:
+    if (values := table.whole()).shape != (rows, 1):
+        raise MongeError(f"{table.origin} has shape {values.shape}, and {origin} has {rows} rows, each with one weight")
+    if (values < 0).any():
+        raise MongeError(f"{table.origin}: data row {int(values.argmin()) + 1} is negative")
+    if not values.any():
+        raise MongeError(f"{table.origin}: all are zero")
+    return values[:, 0].astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -49,44 +66,52 @@ class Samples:
     values: np.ndarray  # [rows, width]
     names: list[str] | None
     weights: np.ndarray | None = None
+    left_out: list[str] = field(default_factory=list)  # the table's other columns
+    account: str = ""  # of what was read, for the user
 
     @staticmethod
-    def read(data: Any, weights: Any, role: str) -> "Samples":
+    def read(data: Any, weights: Any, role: str, columns: list[str] | None = None) -> "Samples":
         """`weights` is None, the name of one of the data's columns, or one more table."""
-        table = as_table(data, role)
+        sheet = as_sheet(data, role, columns)
+        own_weights = sheet.find([weights]) if isinstance(weights, str) and sheet.has([weights]) else []
+        if isinstance(weights, str) and not own_weights and not Location.of(weights).exists():
+            raise MongeError(f"the weights {weights!r} are neither a column of {sheet.origin} nor a file")
+        chosen, table = _coordinates(sheet, columns, own_weights, role)
         if table.width > MOST_COLUMNS:
             raise MongeError(f"{table.origin} has {table.width} columns; the limit is {MOST_COLUMNS}")
-        samples = Samples(table.origin, table.whole(), table.names)
+        values = sheet.table(chosen + own_weights).whole()
+        if own_weights:
+            values, weights = np.ascontiguousarray(values[:, : table.width]), values[:, table.width :]
         if weights is not None:
-            samples = samples._weighted(weights, role)
-        if len(samples.values) < LEAST_ROWS:
-            raise MongeError(f"{table.origin} has {len(samples.values)} rows; a map needs at least {LEAST_ROWS}")
-        if (samples.values == samples.values[0]).all():
+            weights = _checked_weights(certain_table(as_sheet(weights, f"{role}'s weights")), len(values), table.origin)
+        if len(values) < LEAST_ROWS:
+            raise MongeError(f"{table.origin} has {len(values)} rows; a map needs at least {LEAST_ROWS}")
+        if (values == values[0]).all():
             raise MongeError(f"all rows of {table.origin} are the same point")
-        return samples
+        if sheet.remarks and values[-1].any() and np.allclose(values[-1], values[:-1].sum(axis=0), 1e-4, 0):
+            raise MongeError(f"the last row of {table.origin} is the total of the others; remove it")
+        account = f"{role}: {len(values):,} rows, {table.understanding()}"
+        return Samples(table.origin, values, table.names, weights, list(table.left_out), account)
 
-    def _weighted(self, weights: Any, role: str) -> "Samples":
-        samples = self
-        if isinstance(weights, str) and self.names and weights in self.names:
-            column, others = self.names.index(weights), [name for name in self.names if name != weights]
-            samples = replace(self, values=np.delete(self.values, column, axis=1), names=others)
-            weights = self.values[:, column]
-        elif isinstance(weights, str) and not Location.of(weights).exists():
-            raise MongeError(f"the weights {weights!r} are neither a column of {self.origin} nor a file")
-        table = as_table(weights, f"{role}'s weights")
-        if (values := table.whole()).shape != (len(self.values), 1):
-            raise MongeError(f"{table.origin} has shape {values.shape}, and {self.origin} has {len(self.values)} rows")
-        if (values < 0).any():
-            raise MongeError(f"{table.origin}: data row {int(values.argmin()) + 1} is negative")
-        if not values.any():
-            raise MongeError(f"{table.origin}: all are zero")
-        return replace(samples, weights=values[:, 0].astype(np.float64))
+    def aligned_to(self, source: "Samples", by_position: bool) -> "Samples":
+        """With the same column names as the `source`, these columns take its order.
 
-    def aligned_to(self, other: "Samples") -> "Samples":
-        """With the same column names as `other`, these columns take its order: a cost compares them by position."""
-        if not self.names or not other.names or self.names == other.names or sorted(self.names) != sorted(other.names):
+        `by_position` says that the cost compares each column with the one in the same place.
+        """
+        if not self.names or not source.names or self.names == source.names or self.width != source.width:
             return self
-        return replace(self, values=self.values[:, [self.names.index(name) for name in other.names]], names=other.names)
+        if (order := matching_order(source.names, self.names)) is None:
+            if by_position and (pair := crossed_pair(source.names, self.names)):
+                raise MongeError(
+                    f"{pair[0]!r} in {source.origin} and {pair[1]!r} in {self.origin} stand in different places, and "
+                    "the two tables' names are not all the same; list the target's columns in the source's order "
+                    f"({listed(source.names)}) with data.target_columns=NAME,NAME,…"
+                )
+            return self
+        if order == sorted(order):
+            return self
+        account = f"{self.account}; put in the source's order, by name"
+        return replace(self, values=self.values[:, order], names=[self.names[n] for n in order], account=account)
 
     @property
     def width(self) -> int:

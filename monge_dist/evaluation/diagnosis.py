@@ -7,6 +7,10 @@ from monge_dist.evaluation.duality import Gaps
 from monge_dist.evaluation.two_sample import TwoSample
 
 _SIGNIFICANCE = 0.01
+_ATOMS = (
+    "The target has atoms: much of it lies on a few repeated points. The true map jumps between them, while a network "
+    "puts some outputs in the gaps. The error estimate does not see that, so none is given."
+)
 
 
 @dataclass(frozen=True)
@@ -15,13 +19,22 @@ class Diagnosis:
     notes: list[str]
 
 
-def diagnose(cost: NamedCost, transport_cost: float, test: TwoSample, gaps: Gaps | None, same_width: bool) -> Diagnosis:
+def diagnose(
+    cost: NamedCost,
+    transport_cost: float,
+    test: TwoSample,
+    gaps: Gaps | None,
+    same_width: bool,
+    has_atoms: bool = False,
+) -> Diagnosis:
     values = {"transport_cost": transport_cost, "mismatch": test.mismatch, "two_sample_p": test.p_value}
     notes = []
     if test.p_value < _SIGNIFICANCE:
         notes.append("The two-sample test tells the mapped source from the target; mismatch says by how much.")
     if gaps is None:
         return Diagnosis(values, [*notes, "This objective has no potential for the cost, so it has no error estimate."])
+    if has_atoms:
+        return Diagnosis(values, [*notes, _ATOMS])
     values |= {
         "map_gap": gaps.map_gap,
         "potential_gap": gaps.potential_gap,

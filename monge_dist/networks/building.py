@@ -43,6 +43,7 @@ class MapDescription(BaseModel, frozen=True):
     token_width: int | None = None
     clip: ClipId | None = None
     source_names: list[str] | None = None
+    source_left_out: list[str] | None = None  # the training table's other columns
     target_names: list[str] | None = None
     needs_fp64: bool = False
     shape: tuple[int, ...] | None = None  # of the images, or of the land's grid

@@ -1,6 +1,8 @@
 """Map stored rows, in order and in constant memory."""
 
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -12,40 +14,58 @@ from monge_dist.data.captions import count_captions, read_captions
 from monge_dist.data.manifest import MANIFEST_NAME
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.storage import Location
-from monge_dist.data.tables import Table, check_embeddings, open_table, table_writer
+from monge_dist.data.tables import Table, check_embeddings, open_sheet, table_writer
+from monge_dist.data.tables.coordinates import as_fitted, not_numbers
 from monge_dist.networks.building import MapDescription
 from monge_dist.tasks.text_to_image.captions import CaptionReader, stored_token_width
 
 _PIECE_ROWS = {"cpu": 2048, "cuda": 65536}  # on a CPU, few enough for the activations to stay in its cache
 
-Mapped = tuple[Iterator[torch.Tensor], int, list[str] | None]
-"""The outputs in chunks, the number of rows, and the columns' names."""
+Mapped = tuple[Iterator[torch.Tensor], list[str] | None]
+"""The outputs in chunks, and the columns' names."""
 
 
 @torch.no_grad()
 def apply(transport: nn.Module, description: MapDescription, source: str, out: str, *_: object) -> str:
     write, location = table_writer(Location.of(out)), Location.of(source)
     dtype = np.dtype(np.float64 if description.needs_fp64 else np.float32)
-    if location.suffix == ".txt":
-        chunks, rows, names = _map_captions(transport, description, location)
+    if location.suffix == ".txt" and _holds_captions(location, description):
+        chunks, names = _map_captions(transport, description, location)
     elif not location.is_file() and (location / MANIFEST_NAME).exists():
-        chunks, rows, names = _map_shards(transport, description, ShardSet(source))
+        chunks, names = _map_shards(transport, description, ShardSet(source))
     else:
-        chunks, rows, names = _map_table(transport, description, source, dtype)
-    write(
-        Table("the map's output", description.target_width, names, lambda: (c.cpu().numpy() for c in chunks), rows),
-        dtype,
-    )
+        chunks, names = _map_table(transport, description, source, dtype)
+    rows = 0
+
+    def counted() -> Iterator[np.ndarray]:
+        nonlocal rows
+        for chunk in chunks:
+            rows += len(chunk)
+            yield chunk.cpu().numpy()
+
+    write(Table("the map's output", description.target_width, names, counted, None), dtype)
     return f"{rows} rows"
 
 
+def _holds_captions(file: Location, description: MapDescription) -> bool:
+    """As against a table of numbers."""
+    if description.task != "text_to_image" and description.clip is None:
+        return False
+    with suppress(MongeError):
+        sheet = open_sheet(file)
+        return sheet.count <= max(2, 2 * len(not_numbers(sheet)))
+    return True
+
+
 def _map_table(transport: nn.Module, description: MapDescription, url: str, dtype: np.dtype) -> Mapped:
-    table, device = open_table(url, description.source_names), default_device()
     if description.token_width:
         raise MongeError(
             f"this map reads token encodings, not the pooled rows of {url}; give it shards or captions.txt"
         )
-    table.require_width(description.source_width)
+    wanted, device = description.source_names, default_device()
+    table = as_fitted(open_sheet(url, wanted), wanted, description.source_left_out, description.source_width)
+    if table.left_out or table.remarks:
+        print(f"reading {table.understanding()}", file=sys.stderr)
 
     def mapped() -> Iterator[torch.Tensor]:
         for chunk in check_embeddings(table) if description.on_sphere else table.chunks():
@@ -53,14 +73,15 @@ def _map_table(transport: nn.Module, description: MapDescription, url: str, dtyp
             yield torch.cat([transport(piece) for piece in pieces])
 
     names = description.target_names or (table.names if table.width == description.target_width else None)
-    return mapped(), table.count_rows(), names
+    return mapped(), names
 
 
 def _map_captions(transport: nn.Module, description: MapDescription, file: Location) -> Mapped:
     if description.clip is None:
         raise MongeError("this map names no CLIP model to encode captions with; give it stored embeddings")
     reader = CaptionReader(description, default_device())
-    return (reader.map(transport, [reader.encode(chunk)]) for chunk in read_captions(file)), count_captions(file), None
+    count_captions(file)  # refuses a file without any
+    return (reader.map(transport, [reader.encode(chunk)]) for chunk in read_captions(file)), None
 
 
 def _map_shards(transport: nn.Module, description: MapDescription, shards: ShardSet) -> Mapped:
@@ -74,4 +95,4 @@ def _map_shards(transport: nn.Module, description: MapDescription, shards: Shard
         raise MongeError(f"the map reads fields of the widths {wanted}, and {shards.folder} has {found}")
     reader = CaptionReader(description, default_device(), manifest)
     part = shards.part("test" if manifest.parts["test"].rows else "text", reader.fields)
-    return (reader.map(transport, [rows]) for rows in part.blocks()), len(part), None
+    return (reader.map(transport, [rows]) for rows in part.blocks()), None

@@ -9,6 +9,7 @@ from monge_dist.config.choices import as_listed
 from monge_dist.config.fit_defaults import default_objective, fit_defaults
 from monge_dist.config.loading import flatten, override, parse, parse_recipe, public_values
 from monge_dist.config.paths import IN_MEMORY
+from monge_dist.config.ranks import is_main_process
 from monge_dist.config.recipe import ArraysRecipe
 from monge_dist.config.specs import MONOTONE_KINDS
 from monge_dist.core.gpus import usable_gpus
@@ -27,8 +28,9 @@ def plan_fit(
     settings: Mapping[str, Any],
     out: str,
     started: float,
+    is_quiet: bool = False,
 ) -> RunPlan:
-    """Each side is its data and its weights."""
+    """Each side is its data and its weights. What was read is printed; if `is_quiet`, only a column left out is."""
     function = cost if callable(cost) else None
     stated: dict[str, Any] = {"task": "arrays", "cost.name": _spelled(cost), "train.max_seconds": max_seconds}
     for role, (data, weights) in (("source", source), ("target", target)):
@@ -44,7 +46,9 @@ def plan_fit(
         for role, (data, weights) in (("source", source), ("target", target))
     ]
     with usable_gpus(asked.engine.device):
-        inputs = array_inputs(sides[0], sides[1], asked.cost, function)
+        inputs = array_inputs(sides[0], sides[1], asked, function)
+    if is_main_process() and (not is_quiet or inputs.source.left_out or inputs.target.left_out):
+        print(inputs.account, flush=True)
 
     width, rows = (
         max(inputs.source.width, inputs.target.width),

@@ -11,7 +11,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import is_main_process
 from monge_dist.config.recipe import ArraysRecipe, InpaintingRecipe, Recipe, TextToImageRecipe
 from monge_dist.config.signals import STOPPED_EXIT_CODE, on_stop_signal
-from monge_dist.config.specs import CostSpec, ShardDataSpec
+from monge_dist.config.specs import ShardDataSpec
 from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.data.manifest import MANIFEST_NAME, PartName
 from monge_dist.data.shard_reader import ShardSet
@@ -39,22 +39,26 @@ def open_inputs(recipe: Recipe, folder: RunFolder) -> Inputs:
 
 def open_arrays(recipe: ArraysRecipe, _: RunFolder) -> "ArrayInputs":
     data = recipe.data
-    return array_inputs((data.source, data.source_weights), (data.target, data.target_weights), recipe.cost)
+    inputs = array_inputs((data.source, data.source_weights), (data.target, data.target_weights), recipe)
+    if is_main_process():
+        print(inputs.account)
+    return inputs
 
 
 def array_inputs(
-    source: tuple[Any, Any], target: tuple[Any, Any], cost: CostSpec, function: Callable | None = None
+    source: tuple[Any, Any], target: tuple[Any, Any], recipe: ArraysRecipe, function: Callable | None = None
 ) -> "ArrayInputs":
     """Each side is its data and its weights. `function`, if given, is the cost."""
     from monge_dist.data.samples import Samples
 
-    sides = Samples.read(*source, "source"), Samples.read(*target, "target")
+    cost, data = recipe.cost, recipe.data
+    x, y = Samples.read(*source, "source", data.source_columns), Samples.read(*target, "target", data.target_columns)
 
     from monge_dist.core.costs import NamedCost, resolve_cost
     from monge_dist.tasks.array_inputs import ArrayInputs
 
     named = NamedCost.of_function(function, cost.name) if function else resolve_cost(cost)
-    return ArrayInputs(sides[0], sides[1].aligned_to(sides[0]), named)
+    return ArrayInputs(x, y if data.target_columns else y.aligned_to(x, by_position=named.is_builtin), named)
 
 
 def open_pixels(recipe: InpaintingRecipe, _: RunFolder) -> ShardSet:

@@ -1,12 +1,14 @@
 """Verdicts on a map between arrays, during training and at its end."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.protocols import Verdict
+from monge_dist.evaluation.atoms import has_distant_atoms
 from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
 from monge_dist.evaluation.report import Figure
 from monge_dist.evaluation.two_sample import MismatchWatch, two_sample_test
@@ -28,6 +30,8 @@ class Examiner:
             source.side.sample[: MismatchWatch.ROWS].to(device),
             target.side.sample[: MismatchWatch.ROWS].to(device),
         )
+        self.target_sample = target.side.sample
+        self.omissions = [f"The {side.samples.account}." for side in (source, target) if side.samples.left_out]
         first_map = deepcopy(solver.networks["map"]).to(device)
         self.watch = MismatchWatch(self._mismatch, min(map(len, self.checked)), first_map)
 
@@ -50,7 +54,9 @@ class Examiner:
         test = two_sample_test(self.cost.view(mapped), self.cost.view(y))
         with torch.no_grad():
             transport_cost = float(self.cost.function(x, mapped).mean())
-        return diagnose(self.cost, transport_cost, test, gaps, same_width=x.shape[1] == y.shape[1])
+        same_width, has_atoms = x.shape[1] == y.shape[1], has_distant_atoms(self.cost.view(self.target_sample))
+        diagnosis = diagnose(self.cost, transport_cost, test, gaps, same_width, has_atoms)
+        return replace(diagnosis, notes=[*self.omissions, *diagnosis.notes])
 
     def draw(self, networks: nn.ModuleDict) -> list[Figure]:
         from monge_dist.evaluation.scatter import draw_map

@@ -29,6 +29,11 @@ class ArrayInputs:
         if cost.on_sphere:
             require_directions(source.values, source.origin)
             require_directions(target.values, target.origin)
+        if cost.is_builtin and source.width != target.width and (source.names or target.names):
+            raise MongeError(
+                f"the cost {cost.name} needs equal widths; choose the columns with data.source_columns and "
+                f"data.target_columns\n{self.account}"
+            )
         rows = min(len(source.values), len(target.values), 257)
         rows -= rows in (source.width, target.width)  # or a sum over the wrong axis would pass
         # Shifted, since the two sides may share their rows, and a cost may be singular where x = y.
@@ -38,6 +43,11 @@ class ArrayInputs:
         # A user's function can change while its name stays, so its values are part of what a resume compares.
         probe = "" if cost.is_builtin else " ".join(f"{value:.3g}" for value in values[:16])
         self.fingerprint = source.checksum() + target.checksum() + probe
+
+    @property
+    def account(self) -> str:
+        """What was read, in a line for each side."""
+        return f"{self.source.account}\n{self.target.account}"
 
     @cached_property
     def needs_fp64(self) -> bool:

@@ -25,6 +25,7 @@ def build_job(recipe: VectorRecipe, inputs: ArrayInputs, share: BatchShare, devi
         target_width=inputs.target.width,
         on_sphere=inputs.cost.on_sphere,
         source_names=inputs.source.names,
+        source_left_out=inputs.source.left_out,
         target_names=inputs.target.names,
         needs_fp64=inputs.needs_fp64,
     )

@@ -1,5 +1,6 @@
 """Whole files of one side each: a table of embeddings, or captions, one on each line."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -11,7 +12,7 @@ from monge_dist.core.ragged import Rows, rechunk
 from monge_dist.data.captions import count_captions, read_captions
 from monge_dist.data.sources.unit import Tally, Unit, stamp
 from monge_dist.data.storage import Location
-from monge_dist.data.tables import check_embeddings, open_table
+from monge_dist.data.tables import check_embeddings, open_embeddings
 
 _CHUNK_ROWS = 2048
 _UNIT_CHUNKS = 128
@@ -28,7 +29,9 @@ class Side:
 
     @staticmethod
     def of_embeddings(url: str, field: str) -> "Side":
-        table = open_table(url)
+        table = open_embeddings(url)
+        if table.left_out:
+            print(f"{table.origin}: {table.understanding()}", file=sys.stderr)
 
         def read() -> Iterator[np.ndarray]:
             return (c if c.dtype == np.float16 else c.astype(np.float32, copy=False) for c in check_embeddings(table))

@@ -1,99 +1,139 @@
-"""CSV, through Arrow's reader and writer."""
+"""Text tables, through Arrow's reader and writer."""
 
-import codecs
 import csv
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 from pyarrow import csv as arrow_csv
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.csv_layout import CsvLayout, find_layout
+from monge_dist.data.tables.cells import is_number, shown
+from monge_dist.data.tables.first_rows import MOST_LINE_BYTES, FirstRows, line_too_long, read_first_rows
 from monge_dist.data.tables.parquet import arrow_batches
-from monge_dist.data.tables.table import Table, find_columns
+from monge_dist.data.tables.sheet import Sheet
+from monge_dist.data.tables.table import Table
 
-_SAMPLE_BYTES = 2**18
 _BLOCK_BYTES = 2**22
 _FORMULA = re.compile(r"[=+\-@\t\r]")
+_MOST_LINES_IN_A_CELL = 100
 
 
-def open_csv(location: Location, wanted: list[str] | None) -> Table:
-    with location.open() as file:
-        sample = file.read(_SAMPLE_BYTES) + file.readline()
-    try:
-        layout = find_layout(re.split(r"\r\n|\r|\n", sample.decode("utf-8-sig")), str(location))
-    except UnicodeDecodeError as error:
-        raise MongeError(f"{location} is not UTF-8 text; save it as CSV UTF-8") from error
-    if layout.names:
-        found = find_columns(layout.names, wanted, str(location))
-        layout = replace(layout, columns=[layout.columns[n] for n in found], names=[layout.names[n] for n in found])
+def open_csv(location: Location, wanted: list[str]) -> Sheet:
+    first, origin = read_first_rows(location, wanted), str(location)
 
-    def read() -> Iterator[np.ndarray]:
+    def read(chosen: list[int]) -> Iterator[np.ndarray]:
+        point, lines_before = first.decimal_point(chosen), first.head.first_line - 1
         with location.open() as file:
-            file.seek(len(codecs.BOM_UTF8) * sample.startswith(codecs.BOM_UTF8))
-            rows_before = 0
-            for block in _whole_lines(file):
+            file.seek(first.offset)
+            for block in _whole_rows(file, origin):
                 try:
-                    parsed, rows = _parse(block, layout, 0 if rows_before else layout.skipped_lines)
+                    parsed, lines = _parse(block, first, chosen, point)
                 except pa.ArrowInvalid as error:
-                    raise MongeError(f"{location}: {_explain(str(error), layout, rows_before)}") from error
-                rows_before += rows
+                    raise MongeError(f"{origin}: {_explain(str(error), first, lines_before)}") from error
+                lines_before += lines
+                if b'"' in block:
+                    _refuse_swallowed_rows(parsed, first, len(chosen))
                 for batch in parsed.to_batches():
-                    empty = [column.is_null().to_numpy(zero_copy_only=False) for column in batch.columns]
-                    values = [batch[str(column)].to_numpy(zero_copy_only=False) for column in layout.columns]
-                    yield np.stack(values, axis=1)[~np.all(empty, axis=0)]
+                    values = np.stack([batch.column(n).to_numpy(zero_copy_only=False) for n in chosen], axis=1)
+                    if all(column.null_count for column in batch.columns):
+                        empty = [column.is_null().to_numpy(zero_copy_only=False) for column in batch.columns]
+                        values = values[~np.all(empty, axis=0)]
+                    yield values
 
-    return Table(str(location), len(layout.columns), layout.names, read, None)
+    return Sheet(origin, first.width, first.names, read, None, first.describe, remarks=first.remarks())
 
 
-def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
+def _whole_rows(file: IO[bytes], origin: str) -> Iterator[bytes]:
     """Arrow's streaming reader would read on threads that outlive it, and can abort the process as Python ends."""
-    block = file.read(_BLOCK_BYTES)
+    block = b""
     while more := file.read(_BLOCK_BYTES):
-        if end := max(block.rfind(b"\n"), block.rfind(b"\r")) + 1:
+        block += more
+        if _has_long_line(block):
+            raise line_too_long(origin)
+        if end := _end_of_rows(block):
             yield block[:end]
-        block = block[end:] + more
-    yield block
+            block = block[end:]
+    if block:
+        yield block
 
 
-def _parse(block: bytes, layout: CsvLayout, skipped_lines: int) -> tuple[pa.Table, int]:
-    """Also gives how many rows the block has, as Arrow counts them in its errors."""
-    cells, kept = list(map(str, range(layout.cells))), list(map(str, layout.columns))
-    ragged = []
+def _has_long_line(block: bytes) -> bool:
+    start = 0
+    while (stop := start + MOST_LINE_BYTES) < len(block):
+        if not (start := max(block.rfind(b"\n", start, stop + 1), block.rfind(b"\r", start, stop + 1)) + 1):
+            return True
+    return False
 
-    def skip_if_blank(row: arrow_csv.InvalidRow) -> str:
-        ragged.append(row)
-        return "error" if row.text.strip(" \t;,|") else "skip"
+
+def _end_of_rows(block: bytes) -> int:
+    """The last line's end that is not within quotation marks. A stray mark, as in 5" disk, leaves only the last."""
+    ending = b"\n" if b"\n" in block else b"\r"
+    last = end = block.rfind(ending, 0, len(block) - (ending == b"\r")) + 1
+    marks = block.count(b'"', 0, end) if b'"' in block else 0
+    for _ in range(_MOST_LINES_IN_A_CELL):
+        if marks % 2 == 0:
+            return end if end or len(block) <= MOST_LINE_BYTES else last
+        before = block.rfind(ending, 0, end - 1) + 1
+        marks, end = marks - block.count(b'"', before, end), before
+    return last
+
+
+def _parse(block: bytes, first: FirstRows, chosen: list[int], decimal_point: str) -> tuple[pa.Table, int]:
+    """Also gives how many lines the block has, as Arrow counts them in its errors."""
+    if first.delimiter == " " and any(
+        blanks in b"\n" + block + b"\n" for blanks in (b"  ", b"\t", b"\n ", b"\r ", b" \r", b" \n")
+    ):
+        block = b"\n".join(b" ".join(line.split()) for line in block.splitlines()) + b"\n"
+    cells, skipped = list(map(str, range(first.width))), []
+
+    def skip_if_no_data(row: arrow_csv.InvalidRow) -> str:
+        skipped.append(row.number)
+        return "error" if row.text.strip(" \t;,|\x1a") and not row.text.startswith("# ") else "skip"
 
     parsed = arrow_csv.read_csv(
         pa.BufferReader(block),
         # Arrow numbers the faulty row only when it reads with one thread.
-        arrow_csv.ReadOptions(skip_rows=skipped_lines, column_names=cells, use_threads=False, block_size=len(block)),
-        arrow_csv.ParseOptions(delimiter=layout.delimiter, invalid_row_handler=skip_if_blank),
+        arrow_csv.ReadOptions(column_names=cells, use_threads=False, block_size=len(block) + 1),
+        arrow_csv.ParseOptions(
+            delimiter=first.delimiter, ignore_empty_lines=False, invalid_row_handler=skip_if_no_data
+        ),
         arrow_csv.ConvertOptions(
-            column_types=dict.fromkeys(cells, pa.binary()) | dict.fromkeys(kept, pa.float64()),
+            column_types=dict.fromkeys(cells, pa.binary()) | {str(n): pa.float64() for n in chosen},
             strings_can_be_null=True,
-            quoted_strings_can_be_null=layout.cells > 1,  # a lone "" is how pandas writes a missing value
-            null_values=["", " "],
-            decimal_point=layout.decimal_point,
+            quoted_strings_can_be_null=first.width > 1,  # a lone "" is how pandas writes a missing value
+            null_values=["", " ", "  ", "\t"],
+            decimal_point=decimal_point,
         ),
     )
-    return parsed, skipped_lines + parsed.num_rows + len(ragged)
+    return parsed, parsed.num_rows + len(skipped)
 
 
-def _explain(message: str, layout: CsvLayout, rows_before: int) -> str:
-    message = re.sub(r"(?<=Row #)\d+", lambda row: str(rows_before + int(row[0])), message, count=1)
-    if match := re.search(r"column #(\d+): Row #(\d+): .*invalid value ('.*')", message):
-        column = int(match[1])
-        name = repr(layout.names[layout.columns.index(column)]) if layout.names else column + 1
-        return f"row {match[2]}, column {name} holds {match[3]}, which is not a number"
-    return message.removeprefix("CSV parse error: ")
+def _refuse_swallowed_rows(parsed: pa.Table, first: FirstRows, numbers: int) -> None:
+    """A cell may span lines. If it has the separators and the numbers of a row in it, its mark was never closed."""
+    for column in (column for column in parsed.columns if column.type == pa.binary()):
+        for cell in column.filter(compute.match_substring_regex(column, "[\\r\\n]")).to_pylist():
+            text = cell.decode(errors="replace")
+            pieces = re.split(f"[\r\n{re.escape(first.delimiter)}]", text)
+            if text.count(first.delimiter) >= first.width - 1 and sum(is_number(p.strip()) for p in pieces) >= numbers:
+                raise MongeError(f"{first.origin}: the quotation mark before {shown(text)} is not closed in its line")
+
+
+def _explain(message: str, first: FirstRows, lines_before: int) -> str:
+    if match := re.search(r"column #(\d+): Row #(\d+): .*?invalid value '(.*)'", message, re.DOTALL):
+        column, line = int(match[1]), lines_before + int(match[2])
+        name = shown(first.names[column]) if first.names and first.names[column] else column + 1
+        advice = "; save vectors as Parquet or .npy" if match[3].startswith("[") else ""
+        return f"row {line}, column {name} holds {shown(match[3])}, which is not a plain number{advice}"
+    if match := re.search(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", message, re.DOTALL):
+        line = lines_before + int(match[1])
+        return f"row {line} has {match[3]} cells, and the others have {match[2]}: {shown(match[4])}"
+    return message[:200]
 
 
 def write_csv(file: IO[bytes], table: Table, dtype: np.dtype, delimiter: str = ",") -> None:

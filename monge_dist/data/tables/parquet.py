@@ -1,6 +1,7 @@
 """Parquet: columns of numbers, or of lists of numbers, as embeddings are usually stored."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO
 
 import numpy as np
@@ -9,7 +10,12 @@ from pyarrow import compute, parquet
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.table import Table, chunk_rows, find_columns
+from monge_dist.data.tables.arrays import as_numbers, describe_array, vector_width
+from monge_dist.data.tables.cells import shown
+from monge_dist.data.tables.sheet import FIRST_ROWS, INDEX, Column, Sheet
+from monge_dist.data.tables.table import Table, chunk_rows
+
+_SAMPLE_BUFFER_BYTES = 2**16
 
 
 class SerialParquetFile(parquet.ParquetFile):
@@ -22,45 +28,65 @@ class SerialParquetFile(parquet.ParquetFile):
         return self.iter_batches(rows, columns=columns, use_threads=False)
 
 
-def open_parquet(location: Location, wanted: list[str] | None) -> Table:
+def open_parquet(location: Location, _wanted: list[str]) -> Sheet:
+    origin = str(location)
     with location.open() as file:
-        reader = SerialParquetFile(file)
-        index = (reader.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-        fields = [field for field in reader.schema_arrow if field.name not in index]
-        if not all(_is_list(field.type) for field in fields):
-            fields = [fields[n] for n in find_columns([field.name for field in fields], wanted, str(location))]
-        for field in fields:
-            kind = field.type.value_type if _is_list(field.type) else field.type
-            if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
-                raise MongeError(f"{location}: column {field.name!r} holds {field.type}, not numbers; drop it")
-        names, rows = [field.name for field in fields], reader.metadata.num_rows
-        if not rows or not names:
-            raise MongeError(f"{location} is empty")
-        first = next(reader.batches(1, names))
-        widths = [
-            len(column[0].as_py() or ()) if _is_list(column.type) else 1 for column in first.select(names).columns
-        ]
+        reader = SerialParquetFile(file, _SAMPLE_BUFFER_BYTES)
+        schema, rows = reader.schema_arrow, reader.metadata.num_rows
+        if not rows:
+            raise MongeError(f"{origin} is empty")
+        names, index = schema.names, (schema.pandas_metadata or {}).get("index_columns", [])
+        lists = [n for n, kind in enumerate(schema.types) if _holds_vectors(kind)]
+        first = _first_rows(reader, 1, lists)
+    widths = {n: vector_width(first[n], origin) or 1 for n in lists}
 
-    def values(column: pa.Array, name: str, width: int) -> np.ndarray:
-        if _is_list(column.type):
-            if (compute.list_value_length(column).to_numpy(zero_copy_only=False) != width).any():
-                raise MongeError(f"{location}: the lists in column {name!r} differ in length")
-            column = column.flatten()
-        if not pa.types.is_floating(column.type):
-            column = column.cast(pa.float64(), safe=False)
-        return column.to_numpy(zero_copy_only=False).reshape(-1, width)
-
-    def read() -> Iterator[np.ndarray]:
+    def describe() -> list[Column]:
+        flat = [n for n, kind in enumerate(schema.types) if not (_is_bulky(kind) or n in widths)]
         with location.open() as file:
-            for batch in SerialParquetFile(file).batches(chunk_rows(sum(widths)), names):
-                yield np.hstack(list(map(values, batch.select(names).columns, names, widths)))
+            sample = _first_rows(SerialParquetFile(file, _SAMPLE_BUFFER_BYTES), FIRST_ROWS, flat)
+        found = {n: INDEX if names[n] in index else describe_array(names[n], sample[n]) for n in flat}
+        return [found.get(n, Column(None if n in widths else "no numbers")) for n in range(len(names))]
 
-    has_lists = any(_is_list(field.type) for field in fields)
-    return Table(str(location), sum(widths), None if has_lists else names, read, rows)
+    def values(column: pa.Array, place: int) -> np.ndarray:
+        where, rows, width = f"{origin}: column {shown(names[place])}", len(column), widths.get(place, 1)
+        while place in widths and _holds_vectors(column.type):
+            column = getattr(column, "storage", column)
+            lengths = compute.list_value_length(column).to_numpy(zero_copy_only=False)
+            column = column.flatten()
+            if (lengths != lengths[:1]).any() or (not _holds_vectors(column.type) and len(column) != rows * width):
+                raise MongeError(f"{where} holds lists that differ in length, or a row without one")
+        return as_numbers(column.to_numpy(zero_copy_only=False), 1, where).reshape(rows, width)
+
+    def read(chosen: list[int]) -> Iterator[np.ndarray]:
+        wanted, width = [names[n] for n in chosen], sum(widths.get(n, 1) for n in chosen)
+        with location.open() as file:
+            for batch in SerialParquetFile(file).batches(chunk_rows(width), wanted):
+                yield np.hstack(list(map(values, batch.select(wanted).columns, chosen)))
+
+    return Sheet(origin, len(names), names, read, rows, describe, widths)
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+def _first_rows(reader: SerialParquetFile, rows: int, places: list[int]) -> dict[int, np.ndarray]:
+    own = reader.schema_arrow.names
+    names = [own[n] for n in places]
+    batches = islice(reader.batches(rows, names), 1) if names else ()
+    columns = [column for batch in batches for column in batch.select(names).columns]
+    return {n: column.to_numpy(zero_copy_only=False) for n, column in zip(places, columns, strict=True)}
+
+
+def _holds_vectors(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)  # of a tensor
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)):
+        return False
+    inner = kind.value_type
+    return (
+        pa.types.is_floating(inner) or pa.types.is_integer(inner) or pa.types.is_boolean(inner) or _holds_vectors(inner)
+    )
+
+
+def _is_bulky(kind: pa.DataType) -> bool:
+    """Images, for instance."""
+    return pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
 def arrow_batches(table: Table, dtype: np.dtype) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

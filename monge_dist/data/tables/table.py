@@ -1,11 +1,12 @@
 """What every table format gives, and the checks on its values."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from monge_dist.config.errors import MongeError
+from monge_dist.data.tables.cells import listed, shown
 
 _CHUNK_VALUES = 2**21
 
@@ -31,22 +32,6 @@ def is_nonzero(values: np.ndarray) -> np.ndarray:
     return found
 
 
-def find_columns(own: list[str], wanted: list[str] | None, origin: str) -> list[int]:
-    """Where the `wanted` columns are. Letter case is ignored where that leaves no doubt, and `a|b` is either."""
-    if wanted in (None, own):
-        return list(range(len(own)))
-    columns = []
-    for name in wanted or []:
-        matches = [n for n, found in enumerate(own) if found == name]
-        matches = matches or [n for n, found in enumerate(own) if found.casefold() in name.casefold().split("|")]
-        if len(matches) != 1:
-            raise MongeError(
-                f"{origin} needs one column {' or '.join(map(repr, name.split('|')))}; it has {', '.join(own)}"
-            )
-        columns += matches
-    return columns
-
-
 @dataclass(frozen=True)
 class Table:
     origin: str
@@ -54,13 +39,29 @@ class Table:
     names: list[str] | None  # of the columns
     read: Callable[[], Iterator[np.ndarray]]  # [rows, width] chunks, unchecked
     stated_rows: int | None  # None if only reading tells
+    used: list[str] = field(default_factory=list)  # what the file's columns are called, even if it names none
+    left_out: dict[str, str] = field(default_factory=dict)  # its other columns, each with the reason
+    remarks: list[str] = field(default_factory=list)  # on how the file was understood
 
     def count_rows(self) -> int:
         return self.stated_rows if self.stated_rows is not None else sum(map(len, self.read()))
 
     def require_width(self, width: int) -> None:
         if self.width != width:
-            raise MongeError(f"{self.origin} has {self.width} columns, and the map takes {width}")
+            which = f" ({listed(self.used)})" if self.names else ""
+            raise MongeError(f"{self.origin} has {self.width} columns{which}, and the map takes {width}")
+
+    def omissions(self) -> str:
+        """Empty if no column is left out."""
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left_out.items():
+            by_reason.setdefault(reason, []).append(name)
+        return "; ".join(f"{listed(names)} ({reason})" for reason, names in by_reason.items())
+
+    def understanding(self) -> str:
+        used = f" ({listed(self.used)})" if self.names or self.left_out else ""
+        omissions = [f"left out: {self.omissions()}"] if self.left_out else []
+        return "; ".join([f"{self.width:,} column{'s' * (self.width != 1)}{used}", *omissions, *self.remarks])
 
     def whole(self) -> np.ndarray:
         chunks = list(self.chunks())
@@ -75,9 +76,10 @@ class Table:
                 chunk = chunk.astype(np.float64)
             if not is_finite(chunk).all():
                 row, column = np.argwhere(~np.isfinite(chunk))[0]
-                name = repr(self.names[column]) if self.names else column + 1
+                name = self.used[column] if len(self.used) == self.width else f"column {column + 1}"
+                name = f"column {shown(self.names[column])}" if self.names else name
                 fault = "is empty or NaN" if np.isnan(chunk[row, column]) else "is infinite"
-                raise MongeError(f"{self.origin}: data row {seen + row + 1}, column {name} {fault}")
+                raise MongeError(f"{self.origin}: data row {seen + row + 1}, {name} {fault}")
             seen += len(chunk)
             if len(chunk):
                 yield chunk

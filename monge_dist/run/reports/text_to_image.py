@@ -14,7 +14,7 @@ from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.core.serialization import deserialize, serialize
 from monge_dist.data.batches import to_tensor
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.data.tables import check_embeddings, open_table
+from monge_dist.data.tables import check_embeddings, open_embeddings
 from monge_dist.engines.world import World
 from monge_dist.evaluation import charts
 from monge_dist.evaluation.baselines import KERNEL_ROWS, gaussian_map, kernel_map
@@ -153,7 +153,7 @@ def _read_pairs(files: tuple[str, str], description: MapDescription) -> Rows:
         raise MongeError("this run's map reads token encodings, so it cannot be scored on pooled --text-emb")
     pairs: Rows = {}
     for field, url in zip(("text", "image"), files, strict=True):
-        table = open_table(url)
+        table = open_embeddings(url)
         table.require_width(description.source_width)
         pairs[field] = np.concatenate(list(check_embeddings(table)))
     if len(pairs["text"]) != len(pairs["image"]) or row_count(pairs) < 2:

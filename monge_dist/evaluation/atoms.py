@@ -1,0 +1,18 @@
+"""Whether a sample is partly discrete."""
+
+import torch
+from torch import Tensor
+
+_LEAST_COPIES, _LEAST_MASS = 5, 0.005
+_LEAST_GAP = 0.01  # squared, as a share of the variance; rounded measurements repeat too, but lie closer
+
+
+def has_distant_atoms(sample: Tensor) -> bool:
+    """Whether points that recur often stand far from all others, on average over the sample."""
+    points, copies = sample.unique(dim=0, return_counts=True)
+    is_atom = copies >= max(_LEAST_COPIES, _LEAST_MASS * len(sample))
+    if not is_atom.any() or len(points) < 2:
+        return bool(is_atom.any())
+    points = points.double() - points.double().mean(dim=0)
+    gaps = torch.cdist(points[is_atom], points).topk(2, largest=False).values[:, 1]
+    return bool((copies[is_atom] * gaps.square()).sum() > _LEAST_GAP * len(sample) * sample.double().var(dim=0).sum())
