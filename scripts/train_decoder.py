@@ -14,11 +14,11 @@ from tqdm import trange
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import errors_as_messages
-from monge_dist.config.specs import FieldNames
 from monge_dist.core.ragged import concatenate
 from monge_dist.data.photos import decode_photo
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.sources.discovery import find_units
+from monge_dist.data.sources.samples import Reading
 from monge_dist.networks.small_decoder import SmallDecoder
 
 SIDE = 48
@@ -64,7 +64,7 @@ def main() -> None:
     shards = ShardSet(options.shards)
     images = concatenate(list(shards.part("image", ["key", "image"]).blocks()))
     rows, photos = {key: row for row, key in enumerate(images["key"])}, {}
-    for chunk in (chunk for unit in find_units(options.inputs, FieldNames()) for chunk in unit.chunks(Counter())):
+    for chunk in (chunk for unit in find_units(options.inputs, Reading()) for chunk in unit.chunks(Counter())):
         for key, content in zip(chunk["key"], chunk.get("photo", ()), strict=False):
             if key in rows:
                 photos[rows[key]] = ImageOps.pad(decode_photo(content), (SIDE, SIDE), Image.Resampling.LANCZOS, "white")

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from monge_dist.data.photos import decode_photo
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.data.sources.caption_tables import read_caption_table
+from monge_dist.data.sources.caption_tables import CaptionFile
 from monge_dist.data.storage import Location
 from monge_dist.networks.clip import ClipEncoder, identify_clip
 from tests.support import (
@@ -106,7 +106,7 @@ def test_each_layout_keeps_captions_with_their_photos_and_counts_the_lost(build,
 def test_a_name_that_fits_two_photos_is_refused(build, tmp_path):
     folder = write_files(tmp_path / "in", {"a/1.jpg": encoded(photo(1)), "b/1.jpg": encoded(photo(2))})
     (tmp_path / "t.csv").write_text("image,caption\n1.jpg,which\n")
-    assert "a/1.jpg or b/1.jpg" in build(folder, "--captions", tmp_path / "t.csv", fails=True)
+    assert "'in/a/1.jpg' or 'in/b/1.jpg'" in build(folder, "--captions", tmp_path / "t.csv", fails=True)
 
 
 def test_photos_and_captions_that_were_never_paired(build, tmp_path):
@@ -269,11 +269,9 @@ def test_a_real_clip_retrieval_folder_builds(cli, real_data, tmp_path):
     )
 
 
-@pytest.mark.parametrize("damage", ["header", "zeros", "joined", "gzip", "apart"])
+@pytest.mark.parametrize("damage", ["header", "zeros", "joined", "gzip"])
 def test_a_tar_that_would_lose_rows_silently_is_refused(build, tmp_path, damage):
-    members = as_members(PHOTOS)
-    members = dict(sorted(members.items(), key=lambda member: member[0][-3:])) if damage == "apart" else members
-    content = write_tar(tar := tmp_path / "a.tar", members).read_bytes()
+    content = write_tar(tar := tmp_path / "a.tar", as_members(PHOTOS)).read_bytes()
     header = content.index(b"0005.jpg")
     damaged = {
         "header": content[:header] + b"?" + content[header + 1 :],
@@ -281,7 +279,7 @@ def test_a_tar_that_would_lose_rows_silently_is_refused(build, tmp_path, damage)
         "joined": 2 * content,
         "gzip": gzip.compress(content)[:-6],
     }
-    tar.write_bytes(damaged.get(damage, content))
+    tar.write_bytes(damaged[damage])
     assert "a.tar" in build(tar, fails=True)
 
 
@@ -297,9 +295,9 @@ def test_a_table_row_for_another_folder_takes_no_photo_and_stray_quotes_stay(bui
         "--test",
         write_files(tmp_path / "t", as_members({"x": ("x", encoded(photo(9)))})),
     )
-    assert list(read_caption_table(Location.of(tmp_path / "t.tsv")))[::3] == [
-        ("train/0.jpg", '"Hi he said'),
-        ("2", 'a "b"'),
+    assert list(CaptionFile.at(Location.of(tmp_path / "t.tsv")).rows(needs_names=True))[::3] == [
+        ("train/0.jpg", ['"Hi he said']),
+        ("2", ['a "b"']),
     ]
 
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from monge_dist.cli.options import DryRun, Workers
-from monge_dist.config.errors import MongeError
+from monge_dist.config.errors import MongeError, printable
 
 if TYPE_CHECKING:
     from monge_dist.config.build import BuildSpec
     from monge_dist.config.site import Site
+    from monge_dist.data.sources.glimpse import Glimpse
 
 app = Typer(help="Build, describe and check WebDataset shards.", no_args_is_help=True)
 
@@ -27,14 +28,14 @@ def build(
     ],
     inputs: Annotated[
         list[str] | None,
-        Argument(metavar="[INPUT]...", help="Tars, Parquet files, image or embedding folders, or patterns of them."),
+        Argument(metavar="[INPUT]...", help="Tars, zips, Parquet files, image or embedding folders, or patterns."),
     ] = None,
-    text_emb: Annotated[str | None, Option(metavar="FILE", help="Pooled text embeddings, one per row.")] = None,
+    text_emb: Annotated[list[str] | None, Option(metavar="FILE", help="Pooled text embeddings, one per row.")] = None,
     captions: Annotated[
-        str | None,
-        Option(metavar="FILE", help="Captions, one per line; or a table of INPUT's file names and captions."),
+        list[str] | None,
+        Option(metavar="FILE", help="A table or JSON file of INPUT's names and captions; or one caption per line."),
     ] = None,
-    image_emb: Annotated[str | None, Option(metavar="FILE", help="Image embeddings, one per row.")] = None,
+    image_emb: Annotated[list[str] | None, Option(metavar="FILE", help="Image embeddings, one per row.")] = None,
     unpaired: Annotated[bool, Option("--unpaired", help="The texts and the images are independent sets.")] = False,
     recipe: Annotated[
         str | None, Option(metavar="NAME", help="A TOML file of these options, or one in shards/.")
@@ -50,7 +51,8 @@ def build(
         ),
     ] = None,
     field: Annotated[
-        list[str] | None, Option(metavar="KIND=NAME", help="A tar's member for text, tokens, image or caption.")
+        list[str] | None,
+        Option(metavar="KIND=NAME", help="The file ending, JSON key or column for caption, image, text or tokens."),
     ] = None,
     pixels: Annotated[int | None, Option(metavar="SIDE", help="Store squares of this size, for inpainting.")] = None,
     grey: Annotated[bool, Option("--grey", help="With --pixels: one channel.")] = False,
@@ -62,8 +64,12 @@ def build(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the shard set that is in --out.")] = False,
     nproc: Workers = None,
     site: Annotated[str | None, Option(metavar="PROFILE", help="Queue the build on Slurm, as a job array.")] = None,
-    tasks: Annotated[int, Option(min=1, metavar="N", help="With --site: the array's size.")] = 16,
-    logs: Annotated[Path, Option(metavar="DIR", help="With --site: for scripts and logs.")] = Path("build-logs"),
+    tasks: Annotated[
+        int | None, Option(min=1, metavar="N", help="With --site: the array's size.", show_default="16")
+    ] = None,
+    logs: Annotated[
+        Path | None, Option(metavar="DIR", help="With --site: for scripts and logs.", show_default="build-logs")
+    ] = None,
     dry_run: DryRun = False,
     stage: Annotated[str | None, Option(metavar="NAME", help="Do only `scan` or `encode`, for --task.")] = None,
     task: Annotated[
@@ -80,9 +86,9 @@ def build(
     stated = {
         "inputs": inputs or None,
         "test": test or None,
-        "text_emb": text_emb,
-        "captions": captions,
-        "image_emb": image_emb,
+        "text_emb": _only(text_emb, "--text-emb"),
+        "captions": _only(captions, "--captions"),
+        "image_emb": _only(image_emb, "--image-emb"),
         "unpaired": unpaired or None,
         "fields": parse_overrides(field or []),
         "clip": clip,
@@ -98,19 +104,19 @@ def build(
     share = re.fullmatch(r"(\d+)/(\d+)", task)
     if stage not in (None, "scan", "encode") or not share or int(share[1]) >= int(share[2]):
         raise MongeError("--stage is scan or encode, and --task is I/N with I from 0 to N - 1")
-    if (dry_run and not site) or (site and (nproc or stage)) or (task != "0/1" and not stage):
-        raise MongeError(
-            "--dry-run needs --site, --task needs --stage, and --site goes with neither --nproc nor --stage"
-        )
+    if ((dry_run or tasks or logs) and not site) or (task != "0/1" and not stage):
+        raise MongeError("--dry-run, --tasks and --logs need --site, and --task needs --stage")
+    if sum(map(bool, (site, nproc, stage))) > 1:
+        raise MongeError("--site, --nproc and --stage each share out the work; give only one")
 
     if site:
         with as_in_a_job(profile := load_site(site)):
             from monge_dist.run.build import check_clip, plan_build
 
-            planned = plan_build(spec, out, overwrite)
+            planned = plan_build(spec, out, overwrite, None if dry_run else _show)
             if not dry_run:
                 check_clip(planned, fetches=False)
-        _queue(profile, spec, min(tasks, len(planned.units)), logs.absolute(), dry_run)
+        _queue(profile, spec, min(tasks or 16, len(planned.units)), (logs or Path("build-logs")).absolute(), dry_run)
         return
 
     from monge_dist.run import build
@@ -118,8 +124,23 @@ def build(
     if stage:
         getattr(build.plan_build(spec, out, overwrite), stage)(int(share[1]), int(share[2]))
     else:
-        build.build(spec, out, overwrite, nproc)
+        build.build(spec, out, overwrite, nproc, _show)
         inspect(out)
+
+
+def _only(values: list[str] | None, option: str) -> str | None:
+    if values and len(values) > 1:
+        raise MongeError(f"{option} is given {len(values)} times, and takes one file; join them first")
+    return values[0] if values else None
+
+
+def _show(glimpse: "Glimpse") -> None:
+    if glimpse.examples:
+        print("first captions:")
+    elif not glimpse.has("text"):
+        print("the input starts with no captions; see --captions and --field caption=NAME")
+    for name, caption in glimpse.examples.items():
+        print(printable(f"  {name[-80:]}: {caption[:200]}{'…' * (len(caption) > 200)}"), flush=True)
 
 
 def _queue(profile: "Site", spec: "BuildSpec", tasks: int, logs: Path, dry_run: bool) -> None:
@@ -160,7 +181,7 @@ def inspect(url: ShardsUrl, as_json: Annotated[bool, Option("--json", help="Prin
         print("  mean norms: " + ", ".join(f"{field} {norm:.3g}" for field, norm in manifest.norms.items()))
     for verb, counts in (("skipped", manifest.skipped), ("changed", manifest.changed)):
         for cause, count in counts.items():
-            print(f"  {verb} {count}: {cause}")
+            print(printable(f"  {verb} {count}: {cause}"))
 
 
 @app.command()

@@ -47,6 +47,11 @@ def _without_query(found: re.Match[str]) -> str:
     return found[0].removesuffix(query) if found[1] or "=" in query else found[0]
 
 
+def printable(text: str) -> str:
+    """Captions and file names can hold what a terminal would obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def describe(error: Exception) -> str:
     """In one line, for a failure that does not end the command."""
     kind = [] if isinstance(error, MongeError) else [f"{type(error).__name__}:"]

@@ -1,27 +1,34 @@
-"""A text file with one caption on each line."""
+"""Captions without their images: a list, one on each line, or a table's column."""
 
-import io
 from collections.abc import Iterator
 from itertools import islice
 
 from monge_dist.config.errors import MongeError
+from monge_dist.data.sources.caption_tables import CaptionFile
+from monge_dist.data.sources.unit import Tally
 from monge_dist.data.storage import Location
 
 _CHUNK_ROWS = 2048
 
 
-def read_captions(location: Location) -> Iterator[list[str]]:
-    """In chunks. Blank lines are not captions."""
-    try:
-        with io.TextIOWrapper(location.open(), encoding="utf-8-sig") as file:
-            captions = filter(None, map(str.strip, file))
-            while chunk := list(islice(captions, _CHUNK_ROWS)):
-                yield chunk
-    except UnicodeDecodeError as error:
-        raise MongeError(f"{location} is not UTF-8 text; save it as UTF-8") from error
+def read_captions(location: Location, column: str | None = None, skipped: Tally | None = None) -> Iterator[list[str]]:
+    """In chunks. Blank lines are not rows. Without `skipped` the order matters, so each row must have one caption."""
+
+    def captions() -> Iterator[str]:
+        odd = None
+        for number, (_, own) in enumerate(CaptionFile.at(location, column).rows(needs_names=False), start=1):
+            if len(own) != 1:
+                odd = odd or f"data row {number} has {len(own)} captions"
+                if skipped is not None:
+                    skipped["the caption table's row has no caption"] += not own
+            yield from own
+        if odd and skipped is None:  # only now, since a file with no captions at all has a better message
+            raise MongeError(f"{location}: {odd}; rows are matched by their order here, so give each exactly one")
+
+    rest = captions()
+    while chunk := list(islice(rest, _CHUNK_ROWS)):
+        yield chunk
 
 
-def count_captions(location: Location) -> int:
-    if not (count := sum(map(len, read_captions(location)))):
-        raise MongeError(f"{location} holds no captions")
-    return count
+def count_captions(location: Location, column: str | None = None, skipped: Tally | None = None) -> int:
+    return sum(map(len, read_captions(location, column, skipped)))

@@ -2,47 +2,53 @@
 
 import hashlib
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from monge_dist.config.build import BuildSpec
 from monge_dist.config.clip import DEFAULT_CLIP, ClipId
-from monge_dist.config.errors import MongeError
+from monge_dist.config.errors import MongeError, printable
+from monge_dist.config.specs import FieldNames
 from monge_dist.core.gpus import gpu_count, take_gpu
-from monge_dist.core.ragged import Rows, row_count
 from monge_dist.data.building import Build, Converter
 from monge_dist.data.clip_files import require_clip
 from monge_dist.data.converters import ClipConverter, PixelConverter
+from monge_dist.data.manifest import Manifest
 from monge_dist.data.shard_folder import ShardFolder
-from monge_dist.data.sources.arrays import Side, array_units
-from monge_dist.data.sources.caption_tables import TABLE_EXTENSIONS
-from monge_dist.data.sources.discovery import find_units
-from monge_dist.data.sources.tars import TAR_EXTENSIONS, first_fields
-from monge_dist.data.sources.unit import TEXT_SIDE, Tally, Unit
+from monge_dist.data.sources.files import TAR_EXTENSIONS
+from monge_dist.data.sources.glimpse import Glimpse
+from monge_dist.data.sources.sample_units import first_kinds
+from monge_dist.data.sources.samples import Reading
 from monge_dist.data.storage import Location, expand
+from monge_dist.run.build_inputs import glimpse_of, input_units
 from monge_dist.run.launcher import check_nproc, launch
 
 if TYPE_CHECKING:
     from monge_dist.core.encoder import Encoder
 
+Show = Callable[[Glimpse], None]
+"""Tells the user what was understood, before the long work."""
 
-def plan_build(spec: BuildSpec, out: str, overwrite: bool = False) -> Build:
+
+def plan_build(spec: BuildSpec, out: str, overwrite: bool = False, show: Show | None = None) -> Build:
     """Refuses what can be refused without reading much."""
     ShardFolder(folder := Location.of(out)).check_free(overwrite)
     units = input_units(spec)
-    converter: Converter = PixelConverter(spec.pixels, spec.grey) if spec.pixels else _clip_converter(spec, units)
+    glimpse = glimpse_of(spec, units) if not spec.pixels or spec.fields.model_fields_set else Glimpse()
+    converter: Converter = PixelConverter(spec.pixels, spec.grey) if spec.pixels else _clip_converter(spec, glimpse)
+    if show and not spec.pixels:
+        show(glimpse)
     return Build(units, converter, folder, spec.held_out, spec.seed)
 
 
-def build(spec: BuildSpec, out: str, overwrite: bool = False, nproc: int | None = None) -> None:
+def build(
+    spec: BuildSpec, out: str, overwrite: bool = False, nproc: int | None = None, show: Show | None = None
+) -> None:
     """Does whatever is left to do."""
-    planned = plan_build(spec, out, overwrite)
+    planned = plan_build(spec, out, overwrite, show)
     check_nproc(nproc, None, gpu_count() if _clip_to_run(planned) else 0)
     check_clip(planned, fetches=True)
 
@@ -78,8 +84,10 @@ def _clip_to_run(planned: Build) -> ClipId | None:
 def repacking(spec: BuildSpec, run_folder: Path) -> tuple[str, Callable[[], None]]:
     """Where these tars of stored encodings go in a run folder, and the work that puts them there."""
     tars = [tar for found in expand(spec.inputs) for tar in ([found] if found.is_file() else _tars_in(found))]
-    names = {name for tar in tars[:1] + tars[-1:] for name in first_fields(tar)}
-    if not names & {spec.fields.text, spec.fields.image}:
+    spec = spec.model_copy(update={"fields": FieldNames(**spec.fields.model_dump(exclude_defaults=True))})
+    kinds = partial(first_kinds, reading=Reading.of(spec.fields))
+    names = {name for order in (tars, tars[::-1]) for name in next(filter(None, map(kinds, order)), ())}
+    if not any(f".{name}".endswith((f".{spec.fields.text}", f".{spec.fields.image}")) for name in names):
         raise MongeError(
             f"{' '.join(spec.inputs[:3])} has samples with {', '.join(sorted(names)) or 'nothing'}; "
             "name the embeddings with data.fields.text and data.fields.image, or encode photos with `shards build`"
@@ -88,7 +96,13 @@ def repacking(spec: BuildSpec, run_folder: Path) -> tuple[str, Callable[[], None
     beginnings = [hashlib.sha256(tar.read(0, 2**16)).digest() for tar in tars[:: 1 + len(tars) // 16]]
     identity = repr([spec.fields, [(tar.name, tar.info()["size"]) for tar in tars], beginnings])
     out = str(run_folder / f"shards-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
-    return out, partial(build, spec, out)
+    return out, partial(_repack, spec, out)
+
+
+def _repack(spec: BuildSpec, out: str) -> None:
+    build(spec, out)
+    for cause, count in Manifest.read(Location.of(out)).skipped.items():
+        print(printable(f"  skipped {count}: {cause}"), file=sys.stderr)
 
 
 def _tars_in(folder: Location) -> list[Location]:
@@ -100,51 +114,13 @@ def _as_worker(spec: BuildSpec, out: str, overwrite: bool, stage: str) -> bool:
     return True
 
 
-def input_units(spec: BuildSpec) -> list[Unit]:
-    has_table = bool(spec.inputs and spec.captions and not spec.unpaired)
-    if has_table and Location.of(spec.captions or "").suffix not in TABLE_EXTENSIONS:
-        raise MongeError(
-            f"with INPUT, --captions is a table that names the images ({', '.join(TABLE_EXTENSIONS)}), "
-            "or a list that is --unpaired"
-        )
-    texts = [Side.of_captions(spec.captions)] if spec.captions and not has_table else []
-    texts += [Side.of_embeddings(spec.text_emb, "text")] if spec.text_emb else []
-    images = [Side.of_embeddings(spec.image_emb, "image")] if spec.image_emb else []
-    units = find_units(spec.inputs, spec.fields, spec.captions if has_table else None)
-    if spec.unpaired:
-        units = [replace(unit, chunks=partial(_images_alone, unit)) for unit in units]
-        units += [*(array_units(images) if images else ()), *array_units(texts)]
-    elif images:
-        units += array_units(texts + images)
-    return units + [replace(unit, is_test=True) for unit in find_units(spec.test, spec.fields)]
-
-
-def _images_alone(unit: Unit, skipped: Tally) -> Iterator[Rows]:
-    for rows in unit.chunks(skipped):
-        if "photo" in rows or "image" in rows:
-            yield {name: column for name, column in rows.items() if name not in TEXT_SIDE}
-        else:
-            skipped["no image"] += row_count(rows)
-
-
-def _clip_converter(spec: BuildSpec, units: Sequence[Unit]) -> ClipConverter:
-    training, given = ([unit for unit in units if unit.is_test == is_test] for is_test in (False, True))
-    samples = [_first_rows(some) for some in (training, training[::-1][: len(training) - 1], given)]
-    has_bare_captions = any("caption" in rows and "text" not in rows for rows in samples)
-    tokens = spec.tokens or (
-        "encodings" if has_bare_captions or not any("text" in rows for rows in samples) else "none"
-    )
-    if spec.tokens in ("encodings", "ids") and not any(
-        "tokens" in r or any(np.asarray(r.get("caption", []))) for r in samples
-    ):
+def _clip_converter(spec: BuildSpec, glimpse: Glimpse) -> ClipConverter:
+    has_bare_captions = any("caption" in kind and "text" not in kind for kind in glimpse.kinds)
+    tokens = spec.tokens or ("encodings" if has_bare_captions or not glimpse.has("text") else "none")
+    if spec.tokens in ("encodings", "ids") and not glimpse.has("tokens", "caption"):
         raise MongeError(f"--tokens {spec.tokens} needs captions, and the input has none")
-    needs_clip = has_bare_captions or any("photo" in rows for rows in samples) or spec.tokens in ("encodings", "ids")
-    widths = {
-        f"the {field} embeddings": np.asarray(rows[field]).shape[1]
-        for rows in samples
-        for field in ("image", "text")
-        if field in rows
-    }
+    needs_clip = has_bare_captions or glimpse.has("photo") or spec.tokens in ("encodings", "ids")
+    widths = {f"the {field} embeddings": width for field, width in glimpse.widths.items()}
     clip = None
     if needs_clip or spec.clip or spec.pretrained:
         from monge_dist.networks.clip import embedding_width, identify_clip
@@ -155,12 +131,8 @@ def _clip_converter(spec: BuildSpec, units: Sequence[Unit]) -> ClipConverter:
         files = {"the image embeddings": spec.image_emb, "the text embeddings": spec.text_emb}
         listing = " and ".join(f"{files.get(name) or name} has width {width}" for name, width in widths.items())
         raise MongeError(f"{listing}; they must be equal")
-    runs_clip = needs_clip or (clip is not None and any("caption" in rows for rows in samples))  # to check embeddings
+    runs_clip = needs_clip or (clip is not None and glimpse.has("caption"))  # to check embeddings
     return ClipConverter(clip, tokens, partial(_load_encoder, clip), runs_clip)
-
-
-def _first_rows(units: Sequence[Unit]) -> Rows:
-    return next((rows for unit in units for rows in unit.chunks(Counter()) if row_count(rows)), {})
 
 
 def _load_encoder(clip: ClipId | None) -> "Encoder":

@@ -1,4 +1,4 @@
-"""Whole files of one side each: a table of embeddings, or captions, one on each line."""
+"""Whole files of one side each: a table of embeddings, or captions."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -41,9 +41,14 @@ class Side:
         return Side(Location.of(url), field, rows, read)
 
     @staticmethod
-    def of_captions(url: str) -> "Side":
+    def of_captions(url: str, column: str | None, skipped: Tally | None) -> "Side":
+        """As `read_captions` takes them."""
         file = Location.of(url)
-        return Side(file, "caption", count_captions(file), lambda: (np.array(c, object) for c in read_captions(file)))
+
+        def read() -> Iterator[np.ndarray]:
+            return (np.array(c, object) for c in read_captions(file, column, None if skipped is None else Tally()))
+
+        return Side(file, "caption", count_captions(file, column, skipped), read)
 
     def chunks(self, first: int, count: int) -> Iterator[Rows]:
         if self.position > first:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,29 +27,19 @@ class Unit:
     is_test: bool = False
 
 
-def passing_over(cause: str, count: int) -> Unit:
-    """Has no rows, and only counts."""
+def counting(unit: Unit, passed_over: Tally) -> Unit:
+    """Also counts what was passed over in finding it. Its identity stays, since a log may grow beside the input."""
 
     def chunks(skipped: Tally) -> Iterator[Rows]:
-        skipped[cause] += count
-        return iter(())
+        skipped.update(passed_over)
+        return unit.chunks(skipped)
 
-    return Unit(f"{cause} {count}", chunks)
+    return replace(unit, chunks=chunks)
 
 
 def stamp(info: dict[str, Any]) -> str:
     """Of a file, from fsspec's details."""
     return " ".join(str(info.get(key)) for key in ("size", "mtime", "ETag", "generation"))
-
-
-def photo_sample(key: str, caption: str | bytes | None, photo: bytes | None, skipped: Tally) -> dict[str, Any]:
-    try:
-        caption = caption.decode("utf-8-sig") if isinstance(caption, bytes) else caption
-    except UnicodeDecodeError:
-        skipped["caption is not UTF-8"] += 1
-        caption = None
-    # JSON can hold half of an emoji, which is no character.
-    return {"key": key, "caption": str(caption or "").encode(errors="ignore").decode().strip() or None, "photo": photo}
 
 
 def in_chunks(samples: Iterable[dict[str, Any]], skipped: Tally) -> Iterator[Rows]:
@@ -62,7 +52,7 @@ def in_chunks(samples: Iterable[dict[str, Any]], skipped: Tally) -> Iterator[Row
             skipped["neither image nor caption"] += 1
             continue
         waiting[fields].append(sample)
-        size += len(sample.get("photo") or b"")
+        size += len(sample.get("photo") or b"") + len(sample.get("caption") or "")
         if len(waiting[fields]) == _CHUNK_ROWS or size > _CHUNK_BYTES:
             yield from (_columns(*group) for group in waiting.items())
             waiting, size = defaultdict(list), 0
