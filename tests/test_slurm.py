@@ -124,6 +124,7 @@ STAND_IN = """#!/bin/bash
 cd "${0%/*}"
 name=$3; test "$3" = shards && name=${@: -1}
 echo "$name started with $MONGE_DIST_GPUS of ${CUDA_VISIBLE_DEVICES:-none}" >> events
+echo "$JOINED" >> variables
 [[ $name == train || $name == encode ]] || exit 0
 test "$name" = encode || trap 'sleep 1; echo saved >> events; exit 75' TERM
 until test -e go; do sleep 0.1; done
@@ -173,12 +174,14 @@ def jobs(cluster, site, tmp_path, shards):
 
 @pytest.mark.parametrize("partition", ["low", "abrupt", "returning"])
 def test_a_preempted_job_saves_requeues_and_is_evaluated(jobs, partition):
-    jobs.submit(f"site.partition={partition}")
+    secret = ["site.environment.DB=hunter2, it's", "site.environment.JOINED=$SLURM_JOB_PARTITION/$DB"]
+    jobs.submit(f"site.partition={partition}", *secret)
     jobs.wait_for("train started")
     jobs.preempt()
     jobs.wait_for("train started", times=2)
     jobs.finish()
     assert [line.split()[0] for line in jobs.events().splitlines()] == ["train", "saved", "train", "evaluate"]
+    assert (jobs.folder / "variables").read_text().splitlines() == [f"{partition}/hunter2, it's"] * 3
 
 
 def test_a_job_that_is_cancelled_in_its_grace_time_stays_cancelled(jobs):

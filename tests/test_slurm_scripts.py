@@ -35,14 +35,10 @@ def test_a_dry_run_prints_a_whole_script_and_writes_nothing(dry_run, shards, tmp
     assert not (tmp_path / "run").exists()
 
 
-def test_values_stay_text_and_credentials_stay_out(dry_run, tmp_path):
+def test_values_stay_text(dry_run, on_a_node, tmp_path):
     text = f"a'b\" $(touch {tmp_path}/ran) `x`;"
-    secrets = ["site.environment.AWS_SECRET_ACCESS_KEY=hunter2", "site.environment.https_proxy=http://me:hunter2@proxy"]
-    script = dry_run("--nodes", 2, f"site.environment.NOTE={text}", f"site.master_address={text}{{node}}-ib", *secrets)
-    assert "hunter2" not in script
-    exports = [line for line in script.splitlines() if line.startswith(("export NOTE", "export MASTER_ADDR"))]
-    shown = run_process("bash", "-c", "\n".join(["first_node=n1", *exports, 'echo "$NOTE"; echo "$MASTER_ADDR"']))
-    assert shown.splitlines() == [text, f"{text}n1-ib"]
+    words = [f"site.environment.NOTE={text}", f"site.master_address={text}{{node}}-ib", "site.python=program"]
+    assert {f"NOTE={text}", f"MASTER_ADDR={text}n1-ib"} <= set(on_a_node("--nodes", 2, *words).stdout.splitlines())
     assert shlex.quote(text) in dry_run(f"site.modules=[{json.dumps(text)}]")
     assert "control character" in dry_run("site.partition=a\ntouch ran", fails=True)
 
@@ -68,12 +64,32 @@ def test_mistakes_are_refused_before_the_queue(dry_run, words, message):
 
 
 @pytest.mark.parametrize(
-    "word", ['site.setup=["export HF_TOKEN=hunter2"]', "site.container.image=docker://me:hunter2@registry/image"]
+    "word",
+    [
+        "site.container.image=docker://me:hunter2@registry/image",
+        "site.container.image=me:hunter2@registry#image",
+        "site.sbatch.export=ALL,DB=hunter2",
+        "site.cpu_sbatch.comment=https://host/hook?key=hunter2",
+        "site.environment.A.B=hunter2",
+        "site.environment=hunter2",
+        "site.environment.A=['hunter2']",
+        "site.environment.A-B=hunter2",
+        "site.environment.AWS_THING=a$hunter2",
+        "site.setup=export A=hunter2",
+        'site.setup=["export A=hunter2("]',
+        "checkpoint.url=me:hunter2@host/folder",
+    ],
 )
-def test_a_credential_in_shell_text_is_refused_and_not_shown(dry_run, word):
-    message = dry_run(word, fails=True)
-    assert "would put a credential in the script" in message
-    assert "hunter2" not in message
+def test_a_refusal_does_not_repeat_a_secret(dry_run, word):
+    assert "hunter2" not in dry_run(word, fails=True)
+
+
+def test_harmless_settings_stay_in_the_script(dry_run):
+    words = ["site.environment.HF_HOME=/big/hf", 'site.setup=["source $HOME/site.sh"]', "site.sbatch.exclusive=True"]
+    script = dry_run("--site", "gpu8", *words, "site.container.image=docker://ubuntu:24.04@sha256:ab12")
+    for line in ("export NCCL_DEBUG=WARN", "export HF_HOME=/big/hf", "{ source $HOME/site.sh", "#SBATCH --exclusive"):
+        assert f"\n{line}\n" in script
+    assert "MONGE_DIST_SITE" not in script
 
 
 def options_of(script):
@@ -149,29 +165,74 @@ def test_the_checks_before_the_queue_see_the_profiles_caches(monkeypatch):
 
 
 @pytest.fixture
-def on_a_node(dry_run, tmp_path):
-    """Runs a job's script, with programs that print their arguments. `srun` then runs the task."""
+def on_a_node(cli, shards, tmp_path, monkeypatch):
+    """Submits a run, and runs its first script in what sbatch got, with programs that print their arguments."""
     tools = tmp_path / "bin"
     tools.mkdir()
     show = 'printf "%s\\n" "$@"'
     programs = {
         "apptainer": show,
         "program": "env",
+        "sbatch": f"[[ $* == *job.sbatch ]] && env -0 > {tools}/queued; echo 7",
+        "scontrol": "echo n1",
         "squeue": "",
         "srun": 'while [[ $1 == -* ]]; do echo "$1"; shift; done; "$@"',
     }
     for name, text in programs.items():
         (tools / name).write_text(f"#!/bin/bash\n{text}\n")
         (tools / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
 
-    def run(*words, **variables):
-        script = dry_run(*words)
-        (tmp_path / "run/slurm").mkdir(parents=True, exist_ok=True)
+    def run(*words, by_hand=False, **variables):
+        cli("submit", "products", *tiny(shards), "--out", tmp_path / "run", *words)
+        queued = dict(entry.split("=", 1) for entry in (tools / "queued").read_text().split("\0") if entry)
         (tmp_path / "local").mkdir(exist_ok=True)
-        variables |= {"PATH": f"{tools}:{os.environ['PATH']}", "TMPDIR": f"{tmp_path}/local", "SLURM_JOB_ID": "7"}
-        return subprocess.run(["bash", "-c", script], env=variables, capture_output=True, text=True)
+        variables |= {"TMPDIR": f"{tmp_path}/local", "SLURM_JOB_ID": "7"}
+        command, variables = ["bash", tmp_path / "run/job.sbatch"], (os.environ if by_hand else queued) | variables
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
 
     return run
+
+
+SECRETS = {
+    "https_proxy": "user:hunter2$x@proxy:3128",
+    "DB_PASS": "hunter2$word$$",
+    "GITHUB_PAT": "hunter2",
+    "ANYTHING": "'hunter2 \"",
+    "NCCL_LICENCE": "hunter2",
+    "PYTHONPATH": "/a?hunter2",
+}
+
+
+def test_secrets_reach_the_ranks_and_are_in_no_script_or_log(dry_run, on_a_node, tmp_path):
+    setup = ["set -x", "export FROM_SETUP=hunter2", 'test "$ANYTHING" && set -x']
+    words = [
+        f"site.environment.{name}={value}" for name, value in (SECRETS | {"JOINED": "$FROM_SETUP/hunter2"}).items()
+    ]
+    words += [f"site.setup={json.dumps(setup)}", "site.python=program"]
+    result = on_a_node(*words)
+    expected = SECRETS | {"FROM_SETUP": "hunter2", "JOINED": "hunter2/hunter2"}
+    assert {f"{name}={value}" for name, value in expected.items()} <= set(result.stdout.splitlines())
+    assert "MONGE_DIST_SITE" not in result.stdout
+    assert "hunter2" not in result.stderr + dry_run(*words)
+    assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
+
+
+def test_a_containers_options_are_withheld_too(on_a_node, tmp_path):
+    result = on_a_node("site.container.image=a.sif", 'site.container.options=["--env", "DB=hunter2 $NAME"]', NAME="x")
+    assert "--env\nDB=hunter2 x\na.sif\n" in result.stdout
+    assert "hunter2" not in (tmp_path / "run/job.sbatch").read_text()
+
+
+def test_a_script_that_is_queued_by_hand_asks_for_what_it_lacks(on_a_node):
+    words = ["site.environment.DB=hunter2", "site.python=program"]
+    assert "export DB, or use monge-dist submit" in on_a_node(*words, by_hand=True).stderr
+    assert "DB=mine" in on_a_node(*words, by_hand=True, DB="mine").stdout.splitlines()
+
+
+def test_a_profile_that_exports_nothing_still_passes_its_own_variables(dry_run):
+    options = options_of(dry_run("site.sbatch.export=NONE", "site.environment.DB=hunter2"))
+    assert options["export"] == "MONGE_DIST_SITE_VARIABLE_DB,DB"
 
 
 def test_setup_lines_run_first_and_variables_are_read_on_the_node(on_a_node):
@@ -187,7 +248,8 @@ def test_setup_lines_run_first_and_variables_are_read_on_the_node(on_a_node):
 @pytest.mark.parametrize(
     ("word", "message"),
     [
-        ("site.environment.A=$MISSING/a", "MISSING: the site profile uses it, and it is not set"),
+        ("site.environment.A=$MISSING/a", "environment.A uses a variable that is not set"),
+        ("site.environment.PYTHONPATH=$MISSING/a", "MISSING: the site profile uses it, and it is not set"),
         ("site.container.image=$MISSING/a.sif", "MISSING: the site profile uses it, and it is not set"),
         ('site.setup=["true", "false"]', "line 2 of the site profile's setup failed"),
     ],

@@ -190,12 +190,11 @@ def download(
 ) -> None:
     """Download the decoder, the CLIP model and the metrics' weights, for nodes that have no network."""
     from monge_dist.cluster.inherited import as_in_a_job
-    from monge_dist.config.site import SITE_PREFIX, load_site
+    from monge_dist.config.site import load_site, split_site_words
 
     if not (recipe or clip) or (pretrained and not clip):
         raise MongeError("name a recipe, a run folder or --clip; --pretrained goes with --clip")
-    words = overrides or []
-    site_words = [word.removeprefix(SITE_PREFIX) for word in words if word.startswith(SITE_PREFIX)]
+    words, site_words = split_site_words(overrides or [])
     profile = load_site(site or "generic", site_words)
     with as_in_a_job(profile):
         if "HF_HUB_OFFLINE" in profile.environment:  # it is meant for the nodes
@@ -203,7 +202,7 @@ def download(
 
         from monge_dist.run import download
 
-        wanted = download.weights_of(recipe, [w for w in words if not w.startswith(SITE_PREFIX)]) if recipe else []
+        wanted = download.weights_of(recipe, words) if recipe else []
         download.download(wanted + ([download.weights_of_clip(clip, pretrained)] if clip else []))
 
 

@@ -23,11 +23,10 @@ def submit(
     """Queue a run on Slurm. It saves and requeues when it is pre-empted or out of time."""
     from monge_dist.cluster.inherited import as_in_a_job
     from monge_dist.config.loading import load_recipe, stated_values
-    from monge_dist.config.site import SITE_PREFIX, load_site
+    from monge_dist.config.site import load_site, split_site_words
 
-    words = overrides or []
-    resolved = load_recipe(recipe, settings := [word for word in words if not word.startswith(SITE_PREFIX)])
-    profile = load_site(site, [word.removeprefix(SITE_PREFIX) for word in words if word.startswith(SITE_PREFIX)])
+    settings, site_settings = split_site_words(overrides or [])
+    resolved, profile = load_recipe(recipe, settings), load_site(site, site_settings)
 
     with as_in_a_job(profile):
         from monge_dist.run.folder import RunFolder

@@ -6,19 +6,20 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+from monge_dist.cluster.withheld import container_options
 from monge_dist.config.errors import MongeError
-from monge_dist.config.site import Container
+from monge_dist.config.site import Site
 from monge_dist.config.variables import for_shell
 
 # The script's `$scratch` has the stop file and the rendezvous. Only the folder round it is on every node.
 _TEMPORARY_FOLDER = '"${scratch%/*}:${scratch%/*}"'
 
 
-def container_words(container: Container, texts: Iterable[str], has_gpus: bool) -> tuple[list[str], list[str]]:
+def container_words(site: Site, texts: Iterable[str], has_gpus: bool) -> tuple[list[str], list[str]]:
     """Options for srun, and the words before the program, both quoted. The paths among `texts` are mounted."""
-    if not container.image:
+    if not (container := site.container).image:
         return [], []
-    image, options = for_shell(container.image), list(map(for_shell, container.options))
+    image, options = for_shell(container.image), container_options(site)
     mounts = [_TEMPORARY_FOLDER, *(shlex.quote(f"{folder}:{folder}") for folder in _folders_of(texts))]
     mounts += [for_shell(mount if ":" in mount else f"{mount}:{mount}") for mount in container.mounts]
     joined, here = ",".join(mounts), shlex.quote(os.getcwd())

@@ -13,9 +13,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from monge_dist.cluster.container import container_words
 from monge_dist.cluster.inherited import inherited
 from monge_dist.cluster.resources import resources
+from monge_dist.cluster.withheld import assignments, setup_lines, withheld_environment
 from monge_dist.config.errors import MongeError, public_urls
-from monge_dist.config.paths import shipped_folder
-from monge_dist.config.secrets import hide, is_secret
+from monge_dist.config.paths import PACKAGE_FOLDER, shipped_folder
+from monge_dist.config.secrets import hide
 from monge_dist.config.site import Site
 from monge_dist.config.variables import for_shell
 
@@ -35,9 +36,8 @@ class BatchJob:
     urls: Sequence[str] = ()  # and paths that it opens, with their credentials
 
     def environment(self, site: Site) -> dict[str, str]:
-        """For sbatch: what the job inherits, and the credentials that the script leaves out."""
-        hidden = {name: value for name, value in site.environment.items() if is_secret(name, value)}
-        return inherited(os.environ, self._options(site)) | hidden | hide([*self.arguments, *self.urls])
+        """For sbatch: what the job inherits, and what the script leaves out."""
+        return inherited(os.environ, self._options(site)) | self._withheld(site)
 
     def script(self, site: Site) -> str:
         templates = Environment(
@@ -48,7 +48,7 @@ class BatchJob:
         )
         templates.filters |= {"quote": lambda text: shlex.quote(str(text)), "option": _quote_option, "word": for_shell}
         pieces, gpus = (site.master_address or "{node}").split("{node}"), self._gpus(site)
-        srun_options, prefix = container_words(site.container, [*self.arguments, *self.urls], has_gpus=gpus > 0)
+        srun_options, prefix = container_words(site, [*self.arguments, *self.urls], has_gpus=gpus > 0)
         python = "python" if site.container.image else sys.executable
         program = [*prefix, for_shell(site.python) if site.python else shlex.quote(python), "-m", "monge_dist"]
         return templates.get_template("job.sbatch.jinja").render(
@@ -56,11 +56,16 @@ class BatchJob:
             site=site,
             gpus=gpus,
             options={name: value for name, value in self._options(site).items() if value},
-            environment={name: value for name, value in site.environment.items() if not is_secret(name, value)},
+            setup=list(setup_lines(site)),
+            assignments=list(assignments(site)),
+            runs_from_here=Path.cwd() == PACKAGE_FOLDER.parent,
             master_address="${first_node}".join(for_shell(piece) if piece else "" for piece in pieces),
             srun_options=srun_options,
             command=" ".join([*program, shlex.join(map(public_urls, self.arguments))]),
         )
+
+    def _withheld(self, site: Site) -> dict[str, str]:
+        return withheld_environment(site) | hide([*self.arguments, *self.urls])
 
     def _gpus(self, site: Site) -> int:
         """On each of its nodes."""
@@ -81,6 +86,9 @@ class BatchJob:
             "signal": self.progress and f"B:USR1@{site.warning_seconds}",
         }
         options |= resources(site, self.nodes, self._gpus(site))
+        listed = str(options["export"] or "ALL").split(",")
+        if "ALL" not in map(str.upper, listed) and (withheld := self._withheld(site)):
+            options["export"] = ",".join([*(name for name in listed if name.upper() not in ("NONE", "NIL")), *withheld])
         return {name: value for name, value in options.items() if value is not None}
 
 

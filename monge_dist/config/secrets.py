@@ -1,4 +1,4 @@
-"""How credentials reach a queued job: in its environment, and never in its script."""
+"""How the credentials in a URL reach a queued job: in its environment, and never in its script."""
 
 import json
 import os
@@ -8,22 +8,6 @@ from collections.abc import Iterable
 from monge_dist.config.errors import MongeError, public_urls
 
 _URLS_VARIABLE = "MONGE_DIST_SECRET_URLS"
-_SECRET_NAME = re.compile(r"KEY|SECRET|TOKEN|PASSW|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
-_FROM_A_VARIABLE = re.compile(r"\$\{?[A-Z_][A-Z0-9_]*\}?(/[\w./-]*)?")
-
-
-def is_secret(name: str, value: str) -> bool:
-    if _FROM_A_VARIABLE.fullmatch(value):
-        return False  # it only says where the secret is
-    return (
-        bool(_SECRET_NAME.search(f"{name} {value if name.startswith('FSSPEC') else ''}")) or public_urls(value) != value
-    )
-
-
-def spells_secret(line: str) -> bool:
-    """Whether shell text holds a credential, in a URL or as a variable's value."""
-    assignments = re.findall(r"""\b([A-Z_][A-Z0-9_]*)=["']?([^\s"'$`/~][^\s"']*)""", line)
-    return public_urls(line) != line or any(is_secret(name, value) for name, value in assignments)
 
 
 def hide(urls: Iterable[str]) -> dict[str, str]:

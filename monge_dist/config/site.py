@@ -5,19 +5,26 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from monge_dist.config.choices import as_listed
 from monge_dist.config.errors import MongeError
-from monge_dist.config.loading import find_file, override, parse, parse_overrides
+from monge_dist.config.harmless import is_harmless_variable
+from monge_dist.config.loading import find_file, flatten, override, parse, parse_overrides
 from monge_dist.config.paths import read_toml
-from monge_dist.config.secrets import is_secret, spells_secret
 from monge_dist.config.specs import Spec
-from monge_dist.config.variables import expand
+from monge_dist.config.variables import as_meant, expand, spells_credential
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 OptionName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")]
-SITE_PREFIX = "site."
+VariableValue = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
+_SWITCHES = {"true": True, "false": False}
+OptionValue = Annotated[
+    str | bool, BeforeValidator(lambda value: _SWITCHES.get(as_listed(str(value), _SWITCHES), value))
+]
+_PREFIX = "site."
 _GPU_OPTIONS = ("gpus-per-node", "gres", "gpus-per-task", "gpus")
+_WITHHELD = ("environment.", "setup", "container.options")
 _STORES = ("AWS_", "FSSPEC_", "GOOGLE_", "AZURE_", "HF_", "HUGGINGFACE_", "TORCH_HOME", "XDG_CACHE_HOME")
 
 
@@ -67,19 +74,25 @@ class Site(Spec):
     """The network interface between the nodes, such as `ib0`."""
     master_address: str | None = None
     """Where the ranks reach the job's first node, with `{node}` for its name. Unset, that name alone."""
-    environment: dict[VariableName, str] = {}
-    """Variables to export. Those that look like credentials go to sbatch's environment, not into the script."""
-    sbatch: dict[OptionName, str | bool] = {}
+    environment: dict[VariableName, VariableValue] = {}
+    """Variables to export. The script spells only [well-known settings](slurm.md#secrets)."""
+    sbatch: dict[OptionName, OptionValue] = {}
     """Further sbatch options, such as `mem = "0"`, `qos = "long"` or `exclusive = true`."""
-    cpu_sbatch: dict[OptionName, str | bool] = {}
+    cpu_sbatch: dict[OptionName, OptionValue] = {}
     """Options that override those for jobs with no GPU, such as `partition = "cpu"`. `false` removes one."""
 
     @model_validator(mode="after")
     def _scripts_hold_no_credentials(self) -> Self:
-        container = [self.container.image or "", *self.container.options]
-        for key, lines in (("setup", self.setup), ("container", container)):
-            if any(map(spells_secret, lines)):
-                raise ValueError(f"{key} would put a credential in the script; move it to the table `environment`")
+        for key, value in flatten(self.model_dump()):
+            texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+            if any("\0" in text for text in texts):
+                raise ValueError(f"{key} has a null character")
+            if key.endswith("sbatch.export") and "=" in str(value):
+                raise ValueError(f"{key} would put a value in the script; move it to the table `environment`")
+            if not key.startswith(_WITHHELD) and any(map(spells_credential, texts)):
+                raise ValueError(
+                    f"{key} would put a credential in the script; leave it out, and give it in the table `environment`"
+                )
         return self
 
     @model_validator(mode="after")
@@ -92,17 +105,22 @@ class Site(Spec):
             raise ValueError(f"time={self.time} leaves no time before warning_seconds={self.warning_seconds}")
         return self
 
+    def variables(self) -> dict[str, str]:
+        """`environment`, with `$$` for each dollar sign that is text."""
+        return {name: as_meant(name, value) for name, value in self.environment.items()}
+
     def storage_environment(self) -> dict[str, str]:
         """For the checks before queueing, which must see the stores and the caches that the job will."""
         values, stores = dict(os.environ), {}
-        for name, value in self.environment.items():
+        for name, value in self.variables().items():
             try:
-                values[name] = value if is_secret(name, value) else expand(value, values)
+                values[name] = expand(value, values)
             except KeyError as unset:
                 if name.startswith(_STORES):
+                    used = f"${unset.args[0]}" if is_harmless_variable(name, value) else "a variable"
                     raise MongeError(
-                        f"environment.{name} uses ${unset.args[0]}, which is not set here, so the job's files cannot "
-                        f"be checked; export it first, or set {name} in `setup`"
+                        f"environment.{name} uses {used}, which is not set here, so the job's files cannot be "
+                        f"checked; export it first, set {name} in `setup`, or write $$ for a dollar sign"
                     ) from None
             if name.startswith(_STORES):
                 stores[name] = values[name]
@@ -113,16 +131,23 @@ class Site(Spec):
         return self.gpus_per_node or self.ranks_per_node
 
 
+def split_site_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The recipe's overrides, and the profile's without their prefix."""
+    own = [word for word in words if word.lower().startswith(_PREFIX)]
+    return [word for word in words if word not in own], [word[len(_PREFIX) :] for word in own]
+
+
 def load_site(name: str, overrides: Sequence[str] = ()) -> Site:
     tables = _with_gpu_keys(read_toml(find_file(name, "slurm")))
-    return parse(Site, _with_gpu_keys(override(tables, parse_overrides(overrides))))
+    return parse(Site, _with_gpu_keys(override(tables, parse_overrides(overrides))), shows_values=False)
 
 
 def _with_gpu_keys(tables: dict[str, Any]) -> dict[str, Any]:
     """Move a GPU request out of the table `sbatch`, so that each job makes one request, with its own count."""
     if not isinstance(options := tables.get("sbatch"), dict):
         return tables
-    if options.get("gpus-per-node") is False:
+    if str(options.get("gpus-per-node")).lower() == "false":
+        del options["gpus-per-node"]
         tables["gpu_option"] = "none"
     requests = []
     for option in _GPU_OPTIONS:
@@ -140,7 +165,7 @@ def _with_gpu_keys(tables: dict[str, Any]) -> dict[str, Any]:
 
 def _gpu_keys(tables: dict[str, Any], option: str, request: str) -> dict[str, Any]:
     kind, _, count = request.rpartition(":")
-    if not count.isdecimal():
+    if not re.fullmatch(r"[0-9]{1,9}", count):
         kind, count = request, "1"
     is_per_node = option in ("gres", "gpus-per-node")
     gpus = tables.get("gpus_per_node") or (int(count) if is_per_node else tables.get("ranks_per_node", 1))
