@@ -22,9 +22,11 @@ def kernel_map(source: Tensor, target: Tensor, ridge: float, x: Tensor) -> Tenso
 
     a, b = (side[:KERNEL_ROWS].double().cpu().numpy() for side in (source, target))
     width = float(np.sqrt(a.var(axis=0).sum()))
-    mapping = MappingTransport(mu=1, eta=ridge, kernel="gaussian", sigma=width, bias=True, max_iter=5, max_inner_iter=3)
+    # The mean stands in for POT's bias, whose equations are singular as soon as two source rows are equal.
+    mean = b.mean(axis=0)
+    mapping = MappingTransport(mu=1, eta=ridge, kernel="gaussian", sigma=width, max_iter=5, max_inner_iter=3)
     with warnings.catch_warnings(action="ignore"):  # of stopping at these limits
-        mapping.fit(Xs=a, Xt=b)
+        mapping.fit(Xs=a, Xt=b - mean)
     # One row more, since POT answers with the barycentres when it is given its own training rows.
     pieces = (np.vstack([piece.double().cpu().numpy(), a[:1]]) for piece in x.split(4 * KERNEL_ROWS))
-    return torch.cat([torch.from_numpy(mapping.transform(Xs=piece)[:-1]).to(x) for piece in pieces])
+    return torch.cat([torch.from_numpy(mean + mapping.transform(Xs=piece)[:-1]).to(x) for piece in pieces])

@@ -16,6 +16,7 @@ from monge_dist.config.specs import EvaluateSpec
 from monge_dist.core.model_code import loading_safely
 from monge_dist.data.metric_files import INCEPTION_URL, inception_file
 from monge_dist.data.photos import shrunk
+from monge_dist.evaluation.attempts import attempt
 from monge_dist.evaluation.estimates import Estimate, Scores
 
 _AT_ONCE = 32
@@ -48,13 +49,17 @@ class ImageJudge:
 
     def scores(self, made: dict[str, Tensor], real: dict[str, Tensor], texts: Tensor | None = None) -> Scores:
         scores = {}
-        if "inception" in real:
-            scores["fid"] = frechet_distance(made["inception"], real["inception"])
-            scores["kid"] = kernel_distance(made["inception"], real["inception"])
-        if "dinov2" in real:
-            scores["frechet_dinov2"] = frechet_distance(made["dinov2"], real["dinov2"])
+        for metric, network, distance in (
+            ("fid", "inception", frechet_distance),
+            ("kid", "inception", kernel_distance),
+            ("frechet_dinov2", "dinov2", frechet_distance),
+        ):
+            if network in real:
+                with attempt(metric, self.missing):
+                    scores[metric] = distance(made[network], real[network])
         if "clip" in made and texts is not None:
-            scores["clip_score"] = Estimate.of_mean(100 * functional.cosine_similarity(made["clip"], texts).relu())
+            with attempt("clip_score", self.missing):
+                scores["clip_score"] = Estimate.of_mean(100 * functional.cosine_similarity(made["clip"], texts).relu())
         return scores
 
     def _add(self, name: str, metrics: str, load: Callable[[], Extractor]) -> None:

@@ -3,13 +3,15 @@
 import base64
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
+from monge_dist.evaluation.attempts import attempt
 from monge_dist.evaluation.diagnosis import Diagnosis
 from monge_dist.evaluation.estimates import Scores, values_of
 
@@ -37,6 +39,14 @@ class Report:
     not_computed: dict[str, str] = field(default_factory=dict)  # and why
     details: dict[str, Any] = field(default_factory=dict)  # for the JSON alone
     diagnosis: Mapping[str, float] = field(default_factory=dict)  # of our map, without pairs
+
+    def attempt(self, what: str) -> AbstractContextManager[None]:
+        """For a baseline, a metric or a figure. If it fails, the report says so and goes on without it."""
+        return attempt(what, self.not_computed)
+
+    def draw(self, name: str, caption: str, image: Callable[[], Image.Image]) -> None:
+        with self.attempt(f"the figure {name}"):
+            self.figures.append(Figure(name, caption, image()))
 
     def of_run(self, name: str, step: int, diagnosis: Diagnosis) -> "Report":
         facts, notes = {"step": step} | self.facts, self.notes + diagnosis.notes

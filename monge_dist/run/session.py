@@ -67,7 +67,9 @@ def _finish(plan: RunPlan, trainer: Trainer, job: Job) -> None:
         networks["map"], job.description, step, diagnosis, Location.of(plan.folder.map_file), plan.recipe.train.steps
     )
     if job.draw and plan.is_kept:
-        report = Report("Monge map", figures=job.draw(networks)).of_run(plan.folder.path.name, step, diagnosis)
+        report = Report("Monge map").of_run(plan.folder.path.name, step, diagnosis)
+        with report.attempt("the figure"):
+            report.figures += job.draw(networks)
         plan.folder.write(report.files())
         trainer.monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
     elif diagnosis.values.get("mismatch", 0) > BROKEN_MISMATCH:

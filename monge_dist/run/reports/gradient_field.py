@@ -13,7 +13,7 @@ from monge_dist.config.specs import MONOTONE_KINDS, NetworkSpec
 from monge_dist.engines.world import World
 from monge_dist.evaluation.canvas import new_figure, rendered
 from monge_dist.evaluation.estimates import Estimate
-from monge_dist.evaluation.report import Figure, Report
+from monge_dist.evaluation.report import Report
 from monge_dist.networks.building import MapDescription, vector_network
 from monge_dist.run.side_training import train_aside
 from monge_dist.tasks.gradient_field import build_job, decibels, grid_errors
@@ -23,21 +23,22 @@ def report(recipe: GradientFieldRecipe, _: object, transport: nn.Module, __: Map
     found, shown, spec = Report("Gradient field"), {"ours": transport}, recipe.evaluate
     found.scores["ours"] = {"error_db": Estimate(decibels(transport)), "parameters": Estimate(_size(transport))}
     for kind in tqdm(MONOTONE_KINDS, "comparing", disable=None) if spec.seeds else ():
-        network = _largest_within(recipe.map.model_copy(update={"kind": kind}), max(_size(transport), 30))
-        trained = [_train(recipe, network, seed, world.device) for seed in range(spec.seeds)]
-        errors = torch.tensor(list(map(decibels, trained)))
-        shown[kind] = trained[0]
-        found.scores[kind] = {
-            "error_db": Estimate(float(errors.mean())),
-            "parameters": Estimate(_size(trained[0])),
-            "best_db": Estimate(float(errors.min())),
-            "worst_db": Estimate(float(errors.max())),
-        }
+        with found.attempt(kind):
+            network = _largest_within(recipe.map.model_copy(update={"kind": kind}), max(_size(transport), 30))
+            trained = [_train(recipe, network, seed, world.device) for seed in range(spec.seeds)]
+            errors = torch.tensor(list(map(decibels, trained)))
+            shown[kind] = trained[0]
+            found.scores[kind] = {
+                "error_db": Estimate(float(errors.mean())),
+                "parameters": Estimate(_size(trained[0])),
+                "best_db": Estimate(float(errors.min())),
+                "worst_db": Estimate(float(errors.max())),
+            }
     found.facts.update(compared_seeds=spec.seeds, compared_steps=spec.steps)
     found.notes.append(
         f"Each kind is the mean of {spec.seeds} seeds of {spec.steps} steps, with the run's other settings."
     )
-    found.figures.append(Figure("errors", "The squared error over the unit square, for seed 0.", _error_maps(shown)))
+    found.draw("errors", "The squared error over the unit square, for seed 0.", lambda: _error_maps(shown))
     return found
 
 

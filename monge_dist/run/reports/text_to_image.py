@@ -1,6 +1,7 @@
 """Our map beside the baselines, on the same held-out pairs."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from monge_dist.core.hashing import vector_hashes
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.core.serialization import deserialize, serialize
 from monge_dist.data.batches import to_tensor
+from monge_dist.data.manifest import PartName
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.tables import check_embeddings, open_embeddings
 from monge_dist.engines.world import World
@@ -21,14 +23,14 @@ from monge_dist.evaluation.baselines import KERNEL_ROWS, gaussian_map, kernel_ma
 from monge_dist.evaluation.estimates import Estimate, Scores, values_of
 from monge_dist.evaluation.image_metrics import default_image_count
 from monge_dist.evaluation.metrics import PairedScorer
-from monge_dist.evaluation.report import Figure, Report
+from monge_dist.evaluation.report import Report
 from monge_dist.networks.building import MapDescription
 from monge_dist.networks.standard import StandardMap
 from monge_dist.run.reports.paired_prior import LEAST_IMAGES, paired_prior_outputs
 from monge_dist.tasks.text_to_image.captions import CaptionReader
 from monge_dist.tasks.text_to_image.job import direction_moments
 from monge_dist.tasks.text_to_image.pictures import NoPictures
-from monge_dist.tasks.text_to_image.showing import Gallery
+from monge_dist.tasks.text_to_image.showing import Gallery, failing_together
 
 _SETTINGS = {"gaussian": 0.1, "kernel": 0.1}  # the covariances' shrinkage, and the kernel regression's ridge
 _SWEEPS = {"gaussian": (0.001, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9), "kernel": (0.0001, 0.01, 0.1, 1, 10)}
@@ -42,21 +44,25 @@ def report(
     pairs, blocks = _held_out_pairs(recipe, shards, description, reader)
     order = np.random.default_rng(0).permutation(row_count(pairs))
     pairs, shown = take(pairs, order), max(_GRID_ROWS, default_image_count(recipe.evaluate, world.device))
-    try:
-        gallery = Gallery(recipe, description, shards, pairs, world)
-    except NoPictures as reason:
-        gallery = None
-        found.notes.append(f"No pictures: {reason}.")
+    gallery = None
+    with found.attempt("pictures"):
+        try:
+            with failing_together(world):
+                opened = Gallery(recipe, description, shards, pairs, world)
+            gallery = opened
+        except NoPictures as reason:
+            found.notes.append(f"No pictures: {reason}.")
 
     outputs = {}
     if world.is_main:
         assert isinstance(transport, StandardMap)
         mapped = {"ours": reader.map(transport, blocks())}
         if len(set(vector_hashes(np.asarray(pairs["image"])))) >= LEAST_IMAGES:
-            mapped["paired_prior"] = paired_prior_outputs(recipe, description, transport, reader, blocks)
-            found.notes.append(
-                f"The paired prior maps each half of the {len(order)} pairs after training on the other."
-            )
+            with found.attempt("paired_prior"):
+                mapped["paired_prior"] = _finite(paired_prior_outputs(recipe, description, transport, reader, blocks))
+                found.notes.append(
+                    f"The paired prior maps each half of the {len(order)} pairs after training on the other."
+                )
         else:
             found.not_computed["paired_prior"] = f"it needs {LEAST_IMAGES} held-out images"
         mapped = {name: output[torch.from_numpy(order)] for name, output in mapped.items()}
@@ -67,14 +73,16 @@ def report(
     if gallery:
         outputs = deserialize("outputs", world.share(serialize("outputs", outputs)), "the main rank")
         count = min(len(order), default_image_count(recipe.evaluate, world.device))
-        scores, missing = gallery.scores(outputs, count)
-        found.not_computed |= missing
-        if world.is_main:
+        with found.attempt("image metrics"):
+            scores, missing = gallery.scores(outputs, count)
+            found.not_computed |= missing
             for name, own in scores.items():
-                found.scores[name] |= own
+                found.scores.setdefault(name, {}).update(own)
             found.facts["decoded_images"] = count * recipe.decoder.samples * bool(scores)
+        if world.is_main:
             caption = f"Held-out captions, drawn at random. {gallery.pictures.explanation}"
-            found.figures.insert(0, Figure("grid", caption, gallery.grid(outputs, _GRID_ROWS)))
+            found.draw("grid", caption, lambda: gallery.grid(outputs, _GRID_ROWS))
+            found.figures.sort(key=lambda figure: figure.name != "grid")
     return found
 
 
@@ -82,22 +90,17 @@ def _compare(mapped: dict[str, Tensor], pairs: Rows, shards: ShardSet, sweep: bo
     """Scores the maps' outputs with the baselines', and returns them all as unit vectors."""
     device = mapped["ours"].device
     texts, images = (functional.normalize(to_tensor(pairs[side], device)) for side in ("text", "image"))
-    moments = direction_moments(shards)
-    a, b = (
-        functional.normalize(to_tensor(shards.part(side, [side]).scattered_sample(KERNEL_ROWS)[side], device))
-        for side in ("text", "image")
-    )
-    baselines: dict[str, Callable[[float], Tensor]] = {
-        "gaussian": lambda shrink: gaussian_map(*moments, shrink, texts),
-        "kernel": lambda ridge: kernel_map(a, b, ridge, texts),
-    }
-    unpaired = {name: baseline(_SETTINGS[name]) for name, baseline in baselines.items()}
+    baselines, unpaired = _unpaired_baselines(shards, texts), {}
+    for name, baseline in baselines.items():
+        with found.attempt(name):
+            unpaired[name] = baseline(_SETTINGS[name])
     outputs = {"ours": mapped["ours"], "identity": texts} | unpaired | mapped
     outputs = {name: functional.normalize(output) for name, output in outputs.items()}
 
     scorer, unrelated = PairedScorer(images), texts.roll(1, 0)
     for name, output in (outputs | {"true": images}).items():
-        found.scores[name] = scorer(output) | {"cosine_unrelated": Estimate.of_mean((output * unrelated).sum(dim=1))}
+        with found.attempt(f"the scores of {name}"):
+            found.scores[name] = scorer(output) | {"cosine_unrelated": Estimate.of_mean((output * unrelated).sum(1))}
     found.facts |= {
         "held_out_pairs": len(images),
         "gaussian_shrink": _SETTINGS["gaussian"],
@@ -110,28 +113,51 @@ def _compare(mapped: dict[str, Tensor], pairs: Rows, shards: ShardSet, sweep: bo
         title: {name: (output * others).sum(dim=1).cpu().numpy() for name, output in outputs.items()}
         for title, others in (("the true image", images), ("an unrelated caption", unrelated))
     }
-    curves: dict[str, list[Scores]] = {name: [found.scores[name]] for name in outputs if name != "identity"}
-    if sweep:
-        curves |= {name: [scorer(baselines[name](value)) for value in values] for name, values in _SWEEPS.items()}
-        found.details["sweep"] = {
-            name: [{"setting": value} | values_of(s) for value, s in zip(values, curves[name], strict=True)]
-            for name, values in _SWEEPS.items()
-        }
-    plane = charts.principal_plane(images.cpu().numpy(), clouds)
-    found.figures += [
-        Figure("pca", "Each map's outputs over the true images, in grey, on those images' two principal axes.", plane),
-        Figure(
-            "cosines",
-            "Each map's output against its own image, and another caption.",
-            charts.cosine_histograms(cosines),
-        ),
-        Figure(
-            "tradeoff",
-            "A map that averages images gains cosine and loses the distribution.",
-            charts.cosine_against_energy(curves),
-        ),
-    ]
+    curves: dict[str, list[Scores]] = {
+        name: [s] for name, s in found.scores.items() if name not in ("identity", "true")
+    }
+    for name, values in _SWEEPS.items() if sweep else ():
+        with found.attempt(f"the sweep of {name}"):
+            curves[name] = [scorer(baselines[name](value)) for value in values]
+            swept = [{"setting": value} | values_of(s) for value, s in zip(values, curves[name], strict=True)]
+            found.details.setdefault("sweep", {})[name] = swept
+    found.draw(
+        "pca",
+        "Each map's outputs over the true images, in grey, on those images' two principal axes.",
+        lambda: charts.principal_plane(images.cpu().numpy(), clouds),
+    )
+    found.draw(
+        "cosines",
+        "Each map's output against its own image, and another caption.",
+        lambda: charts.cosine_histograms(cosines),
+    )
+    found.draw(
+        "tradeoff",
+        "A map that averages images gains cosine and loses the distribution.",
+        lambda: charts.cosine_against_energy(curves),
+    )
     return outputs
+
+
+def _unpaired_baselines(shards: ShardSet, texts: Tensor) -> dict[str, Callable[[float], Tensor]]:
+    """Each maps `texts`, given its setting."""
+    moments = cache(lambda: direction_moments(shards))
+
+    @cache
+    def sample(side: PartName) -> Tensor:
+        rows = shards.part(side, [side]).scattered_sample(KERNEL_ROWS)
+        return functional.normalize(to_tensor(rows[side], texts.device))
+
+    return {
+        "gaussian": lambda shrink: _finite(gaussian_map(*moments(), shrink, texts)),
+        "kernel": lambda ridge: _finite(kernel_map(sample("text"), sample("image"), ridge, texts)),
+    }
+
+
+def _finite(output: Tensor) -> Tensor:
+    if not output.isfinite().all():
+        raise MongeError("its output is not finite")
+    return output
 
 
 def _held_out_pairs(

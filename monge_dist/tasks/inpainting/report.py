@@ -15,7 +15,7 @@ from monge_dist.engines.world import World
 from monge_dist.evaluation.estimates import Estimate
 from monge_dist.evaluation.image_metrics import ImageJudge, default_image_count
 from monge_dist.evaluation.pictures import picture_grid
-from monge_dist.evaluation.report import Figure, Report
+from monge_dist.evaluation.report import Report
 from monge_dist.networks.building import MapDescription
 from monge_dist.networks.images import composite
 from monge_dist.tasks.inpainting.job import fill, hole_psnr, sample_of
@@ -34,26 +34,26 @@ def report(
     images, known = sample_of(
         "test", max(count, _SCORED_PIXELS // description.source_width), recipe, shards, world.device
     )
-    mean = sample_of("target", _MEAN_IMAGES, recipe, shards, world.device)[0].mean(dim=0)
-    fills = {
-        "mean_image": composite(images, known, mean),
-        "biharmonic": torch.stack(list(map(_biharmonic, images, known))),
-        "ours": fill(transport, images, known),
-    }
-    found = Report(
-        "Inpainting", {name: {"hole_psnr": Estimate(hole_psnr(f, images, known))} for name, f in fills.items()}
-    )
+    found, fills = Report("Inpainting"), {}
+    with found.attempt("mean_image"):
+        mean = sample_of("target", _MEAN_IMAGES, recipe, shards, world.device)[0].mean(dim=0)
+        fills["mean_image"] = composite(images, known, mean)
+    with found.attempt("biharmonic"):
+        fills["biharmonic"] = torch.stack(list(map(_biharmonic, images, known)))
+    fills["ours"] = fill(transport, images, known)
+    found.scores = {name: {"hole_psnr": Estimate(hole_psnr(filled, images, known))} for name, filled in fills.items()}
     if count > 1:
-        judge = ImageJudge(recipe.evaluate, world.device)
-        real = judge.features(as_pictures(images[:count]))
-        for name, filled in fills.items():
-            found.scores[name] |= judge.scores(judge.features(as_pictures(filled[:count])), real)
-        found.not_computed.update(judge.missing)
-    shown = {"masked": images * known} | fills | {"real": images}
-    grid = picture_grid(
-        [""] * min(_GRID_ROWS, len(images)), {n: list(as_pictures(i[:_GRID_ROWS])) for n, i in shown.items()}, ""
+        with found.attempt("image metrics"):
+            judge = ImageJudge(recipe.evaluate, world.device)
+            real = judge.features(as_pictures(images[:count]))
+            for name, filled in fills.items():
+                found.scores[name] |= judge.scores(judge.features(as_pictures(filled[:count])), real)
+            found.not_computed.update(judge.missing)
+    found.draw(
+        "grid",
+        "Held-out images, drawn at random.",
+        lambda: _grid({"masked": images * known} | fills | {"real": images}),
     )
-    found.figures.append(Figure("grid", "Held-out images, drawn at random.", grid))
     found.facts.update(images_for_psnr=len(images), images_for_distances=min(count, len(images)))
     return found
 
@@ -61,6 +61,11 @@ def report(
 def as_pictures(images: Tensor) -> Iterator[Image.Image]:
     levels = ((images.clamp(-1, 1) + 1) * 127.5).round().byte().expand(-1, 3, -1, -1)
     return map(Image.fromarray, levels.permute(0, 2, 3, 1).cpu().numpy())
+
+
+def _grid(shown: dict[str, Tensor]) -> Image.Image:
+    columns = {name: list(as_pictures(images[:_GRID_ROWS])) for name, images in shown.items()}
+    return picture_grid([""] * len(columns["real"]), columns, "")
 
 
 def _biharmonic(image: Tensor, known: Tensor) -> Tensor:

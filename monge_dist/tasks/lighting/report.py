@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from monge_dist.config.recipe import LightingRecipe
@@ -14,7 +15,7 @@ from monge_dist.evaluation.baselines import gaussian_map
 from monge_dist.evaluation.estimates import Estimate
 from monge_dist.evaluation.metrics import sliced_wasserstein
 from monge_dist.evaluation.pictures import picture_grid
-from monge_dist.evaluation.report import Figure, Report
+from monge_dist.evaluation.report import Report
 from monge_dist.networks.building import MapDescription
 from monge_dist.tasks.lighting.apply import ColourTable
 from monge_dist.tasks.lighting.job import LightingInputs
@@ -32,21 +33,20 @@ def report(_: LightingRecipe, inputs: LightingInputs, transport: nn.Module, __: 
         "ours": transport,
     }
     x, y = (torch.from_numpy(side.held_out).to(world.device) for side in inputs.sides)
-    scores = {
-        name: {"sliced_wasserstein": Estimate(255 * sliced_wasserstein(move(x).clamp(0, 1), y.clamp(0, 1)))}
-        for name, move in maps.items()
-    }
+    note = "The distance to the target's colours is in 8-bit levels, on pixels that training did not see."
+    found = Report("Lighting", notes=[note], facts={"held_out_pixels": min(len(x), len(y))})
+    for name, move in maps.items():
+        with found.attempt(name):
+            distance = sliced_wasserstein(move(x).clamp(0, 1), y.clamp(0, 1))
+            found.scores[name] = {"sliced_wasserstein": Estimate(255 * distance)}
+    tables = {name: ColourTable(maps[name], world.device) for name in found.scores}
+    found.draw("grid", "Source photos under each colour map.", lambda: _grid(inputs, tables))
+    return found
+
+
+def _grid(inputs: LightingInputs, tables: dict[str, ColourTable]) -> Image.Image:
     sources, targets = (side.files[:: -(-len(side.files) // _SHOWN_PHOTOS)] for side in inputs.sides)
     photos = [on_white(read_photo(file)) for file in sources]
-    tables = {name: ColourTable(move, world.device) for name, move in maps.items()}
     columns = {name: [table.relit(photo) for photo in photos] for name, table in tables.items()}
     columns["target lighting"] = [on_white(read_photo(file)) for file in targets[: len(photos)]]
-    grid = picture_grid([file.name for file in sources], columns, "", _CELL)
-    note = "The distance to the target's colours is in 8-bit levels, on pixels that training did not see."
-    return Report(
-        "Lighting",
-        scores,
-        [Figure("grid", "Source photos under each colour map.", grid)],
-        [note],
-        {"held_out_pixels": min(len(x), len(y))},
-    )
+    return picture_grid([file.name for file in sources], columns, "", _CELL)

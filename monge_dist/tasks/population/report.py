@@ -12,7 +12,7 @@ from monge_dist.core.globe import EARTH_RADIUS_KM, Land, to_degrees
 from monge_dist.engines.world import World
 from monge_dist.evaluation.canvas import new_figure, rendered
 from monge_dist.evaluation.estimates import Estimate, Scores
-from monge_dist.evaluation.report import Figure, Report
+from monge_dist.evaluation.report import Report
 from monge_dist.networks.building import MapDescription
 from monge_dist.tasks.population.inputs import Globe
 
@@ -29,26 +29,23 @@ def report(recipe: PopulationRecipe, globe: Globe, transport: nn.Module, _: MapD
     mapped = transport(torch.from_numpy(x).float().to(world.device)).double().cpu().numpy()
     moved, land = globe.land.nearest(mapped), globe.land.even_points(count)
 
-    distances = np.arccos((x[:count] @ land.T).clip(-1, 1))
-    exact = ot.emd2([], [], distances, numItermax=10**8)
     travelled = np.arccos((x * moved).sum(axis=1).clip(-1, 1))[:count]
-    scores = {
-        "ours": {
-            "in_sea_percent": Estimate(100 * float(1 - globe.land.contains(mapped).mean())),
-            "mean_distance_km": Estimate(EARTH_RADIUS_KM * float(travelled.mean())),
-        }
-        | _shares(moved),
-        "exact": {"mean_distance_km": Estimate(EARTH_RADIUS_KM * float(exact))}
-        | _shares(globe.land.even_points(_SCORED_POINTS)),
-    }
-    notes = [
+    found = Report("Population")
+    found.scores["ours"] = {
+        "in_sea_percent": Estimate(100 * float(1 - globe.land.contains(mapped).mean())),
+        "mean_distance_km": Estimate(EARTH_RADIUS_KM * float(travelled.mean())),
+    } | _shares(moved)
+    with found.attempt("exact"):
+        exact = ot.emd2([], [], np.arccos((x[:count] @ land.T).clip(-1, 1)), numItermax=10**8)
+        shares_of_land = _shares(globe.land.even_points(_SCORED_POINTS))
+        found.scores["exact"] = {"mean_distance_km": Estimate(EARTH_RADIUS_KM * float(exact))} | shares_of_land
+    found.notes.append(
         f"Both distances are of the same {count} people, after the move to land. “exact” is discrete transport to as "
         "many evenly spread points, and its shares are the land's. Continents are cut along straight lines."
-    ]
-    figure = Figure(
-        "world", "People, where the map sends them, and the great circles between.", _draw(globe.land, x, moved)
     )
-    return Report("Population", scores, [figure], notes)
+    caption = "People, where the map sends them, and the great circles between."
+    found.draw("world", caption, lambda: _draw(globe.land, x, moved))
+    return found
 
 
 def continent_of(vectors: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Held-out captions as pictures: a grid of them, and their scores as images."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from monge_dist.config.errors import MongeError, describe
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.core.ragged import Rows
 from monge_dist.core.serialization import deserialize, serialize
@@ -20,6 +22,18 @@ from monge_dist.evaluation.image_metrics import ImageJudge
 from monge_dist.evaluation.pictures import picture_grid
 from monge_dist.networks.building import MapDescription
 from monge_dist.tasks.text_to_image.pictures import DecodedPictures, picture_source
+
+
+@contextmanager
+def failing_together(world: World) -> Iterator[None]:
+    """If the block fails on one rank it fails on all, so that none waits for another in a later exchange."""
+    try:
+        yield
+    except Exception as error:
+        world.gather(f"rank {world.rank}: {describe(error)}".encode())
+        raise
+    if fault := next(filter(None, world.gather(b"")), None):
+        raise MongeError(fault.decode())
 
 
 class Gallery:
@@ -56,22 +70,23 @@ class Gallery:
         own = np.array_split(np.arange(count), self.world.size)[self.world.rank]
         seeds = [self._seed(row, sample) for row in own.tolist() for sample in range(samples)]
         rows = torch.from_numpy(own).repeat_interleave(samples)
-        decoded = {
-            name: self._gathered(self.judge.features(self.pictures(output[rows], seeds)))
-            for name, output in outputs.items()
-        }
-        real, missing = {}, dict(self.judge.missing)
+        decoded = {name: self._features(self.pictures(output[rows], seeds)) for name, output in outputs.items()}
+        real, missing = {}, {}
         if "thumbnail" in self.pairs:
-            real = self._gathered(self.judge.features(map(from_thumbnail, np.asarray(self.pairs["thumbnail"])[own])))
+            real = self._features(map(from_thumbnail, np.asarray(self.pairs["thumbnail"])[own]))
         else:
             missing["distances to the real images"] = "the shards hold no photos of the held-out pairs"
         texts = to_tensor(np.asarray(self.pairs["text"])[:count], torch.device("cpu")).repeat_interleave(samples, dim=0)
-        return {name: self.judge.scores(found, real, texts) for name, found in decoded.items()}, missing
+        scores = {name: self.judge.scores(found, real, texts) for name, found in decoded.items()}
+        return scores, self.judge.missing | missing
 
     def _seed(self, row: int, sample: int) -> int:
         return self.recipe.decoder.seed + row * self.recipe.decoder.samples + sample
 
-    def _gathered(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _features(self, images: Iterable[Image.Image]) -> dict[str, Tensor]:
+        """Of all ranks' images."""
+        with failing_together(self.world):
+            features = self.judge.features(images)
         shares = [
             deserialize("features", share, "a rank") for share in self.world.gather(serialize("features", features))
         ]
