@@ -61,3 +61,17 @@ def test_a_key_that_takes_a_number_gets_a_plain_one():
     recipe = load_recipe("annulus", ["train.steps=1e3", "train.batch=1_024", "map.lr=1e-3", "engine.zero_stage=+0"])
     found = recipe.train.steps, recipe.train.batch, recipe.map.lr, recipe.engine.zero_stage
     assert (found, list(map(type, found))) == ((1000, 1024, 0.001, 0), [int, int, float, int])
+
+
+def test_sbatch_options_are_spelled_as_sbatch_does():
+    site = load_site("gpu8", ["sbatch.--QoS=Long", "sbatch.mail_type=END", "sbatch.Exclusive=FALSE", "task_memory=8g"])
+    assert site.sbatch == {"exclusive": False, "mem": "0", "qos": "Long", "mail-type": "END"}
+
+
+def test_a_queued_build_does_not_queue_itself_again(cli, tmp_path):
+    np.save(rows := tmp_path / "rows.npy", np.random.default_rng(0).normal(size=(50, 4)))
+    words = ["--text-emb", rows, "--image-emb", rows, "--out", tmp_path / "shards", "--Site", "Generic", "--Dry-Run"]
+    scripts = cli("shards", "build", *words).lower()
+    assert "shards build" in scripts
+    assert "--site" not in scripts
+    assert "--dry-run" not in scripts

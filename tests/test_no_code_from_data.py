@@ -64,6 +64,7 @@ def test_a_runs_cost_is_imported_only_when_the_command_names_it(cli, mark, light
     cli("generate", "run", "a caption", "--out", "pictures", fails=True)
     cli("train", "lighting", "--out", "run", *lighting[:2], fails=True)
     monge_dist.load("run")
+    assert "cannot change" in cli("evaluate", "run", "--cost", "cosine", fails=True)
     assert not mark.exists()
     for words in ([f"cost.name={COST}"], ["--cost", COST]):
         assert "sliced_wasserstein" in cli("evaluate", "run", *words)

@@ -1,6 +1,7 @@
 """The `monge-dist` program."""
 
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -134,7 +135,9 @@ def evaluate(
 @app.command()
 def generate(
     run: Run,
-    captions: Annotated[list[str], Argument(metavar="CAPTION...")],
+    captions: Annotated[
+        list[str], Argument(metavar="CAPTION...", help="And any decoder.KEY=VALUE or data.shards=URL.")
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="Where the PNG files go.")],
     decoder: Decoder = None,
     seed: Annotated[int | None, Option(help="Of the decoder's noise.", show_default="0")] = None,
@@ -144,6 +147,7 @@ def generate(
     size: Annotated[int | None, Option(metavar="PIXELS", help="The pictures' side.")] = None,
 ) -> None:
     """Turn captions into pictures. The first use downloads the run's CLIP model."""
+    from monge_dist.config.loading import parse_overrides
     from monge_dist.run.folder import RunFolder
 
     (folder := RunFolder(run)).read_recipe()  # a wrong path is refused before the slow imports
@@ -151,7 +155,9 @@ def generate(
     from monge_dist.run import generate
 
     options = {"name": decoder, "seed": seed, "samples": samples, "guidance": guidance, "steps": steps, "size": size}
-    for path in generate.generate(folder, captions, out, _stated({f"decoder.{k}": v for k, v in options.items()})):
+    words = [word for word in captions if re.match(r"(decoder|data)\.\w+=", word, re.IGNORECASE)]
+    overrides = parse_overrides(words) | _stated({f"decoder.{name}": value for name, value in options.items()})
+    for path in generate.generate(folder, [word for word in captions if word not in words], out, overrides):
         print(path)
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = Typer(help="Build, describe and check WebDataset shards.", no_args_is_help=True)
 
 ShardsUrl = Annotated[str, Argument(metavar="URL", help="A shard set: a folder or an fsspec URL.")]
-_SLURM_OPTIONS = re.compile(r"--(site|tasks|logs)(=.*)?", re.DOTALL)
+_SLURM_OPTIONS = re.compile(r"--(site|tasks|logs)(=.*)?", re.DOTALL | re.IGNORECASE)
 
 
 @app.command()
@@ -101,6 +101,7 @@ def build(
     }
     tables = read_toml(find_file(recipe, "shards")) if recipe else {}
     spec = parse(BuildSpec, override(tables, {key: value for key, value in stated.items() if value is not None}))
+    stage = stage and stage.lower()
     share = re.fullmatch(r"(\d+)/(\d+)", task)
     if stage not in (None, "scan", "encode") or not share or int(share[1]) >= int(share[2]):
         raise MongeError("--stage is scan or encode, and --task is I/N with I from 0 to N - 1")
@@ -150,7 +151,7 @@ def _queue(profile: "Site", spec: "BuildSpec", tasks: int, logs: Path, dry_run: 
     for word in words:
         if option := _SLURM_OPTIONS.fullmatch(word):
             option[2] or next(words)
-        elif word != "--dry-run":
+        elif word.lower() != "--dry-run":
             kept.append(word)
     jobs = build_jobs(kept, spec, tasks, logs)
     if dry_run:

@@ -71,3 +71,5 @@ def errors_as_messages() -> Iterator[None]:
         yield
     except (MongeError, OSError) as error:
         sys.exit(f"error: {redact(str(error))}")
+    except MemoryError as error:
+        sys.exit(f"error: out of memory. {error}")

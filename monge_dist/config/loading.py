@@ -29,8 +29,6 @@ def find_file(name: str, folder: str) -> Path:
     stem = as_listed(path.name.lower().removesuffix(".toml"), names)
     if str(path.parent) in (".", folder) and stem in names:
         return shipped / f"{stem}.toml"
-    if path.is_dir():
-        raise MongeError(f"{name} is a folder; name a TOML file, or one of {', '.join(names)}")
     raise MongeError(f"{name} is no file, and {folder}/ has none of that name; {suggestion(path.stem, names)}")
 
 
@@ -101,17 +99,19 @@ def parse(model: type[Model], tables: dict[str, Any], shows_values: bool = True)
     try:
         return model.model_validate(tables)
     except ValidationError as error:
-        keys = list(keys_of(model))
+        keys = keys_of(model)
         by_key = dict(_explain(fault, keys, shows_values) for fault in reversed(error.errors()))
         raise MongeError("; ".join(reversed(by_key.values()))) from None
 
 
-def _explain(fault: Any, keys: list[str], shows_values: bool) -> tuple[str, str]:
+def _explain(fault: Any, keys: dict[str, Any], shows_values: bool) -> tuple[str, str]:
     """The key, and its fault."""
     key, value = ".".join(map(str, fault["loc"])).removesuffix(".[key]"), fault["input"]
     if fault["type"] == "extra_forbidden":
         key = next(flatten({key: value}), (key,))[0]
-        return key, f"unknown key {key}; {suggestion(key, keys)}"
+        if key.startswith("site."):
+            return key, f"{key} is a key of a site profile, which only `submit` and `download` take"
+        return key, f"unknown key {key}; {suggestion(key, list(keys))}"
     # Past a key, pydantic names each member of its union. A table of free keys has no union but in its values.
     key = re.sub(r"\.(function-|constrained-|literal\[|list\[|(bool|str)$).*", "", key)
     if fault["type"] == "missing" and not isinstance(fault["loc"][-1], int):
@@ -122,6 +122,9 @@ def _explain(fault: Any, keys: list[str], shows_values: bool) -> tuple[str, str]
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] in ("list_type", "tuple_type"):
         message = f"it takes a list, as in '{key}=[..., ...]'"
+    elif fault["type"] == "string_pattern_mismatch":
+        examples = keys[key].examples if key in keys else None
+        message = f"spell it like {' or '.join(examples)}" if examples else "it is not a valid name"
     shown = f"{key}={value!r}" if shows_values and not isinstance(value, dict) else key
     return key, f"{shown}: {message[0].lower()}{message[1:]}" if key else message
 

@@ -40,9 +40,6 @@ def absolute(url: str) -> str:
         return url.lower()
     if "\0" in url:
         raise ValueError("a path cannot hold a null character")
-    first = url.partition("/")[0]
-    if redact(first) != first and not os.path.exists(first):  # it would be saved, password and all, as a local path
-        raise ValueError("it has a user and a host but no scheme, such as sftp://")
     return local_path(url)
 
 
@@ -54,6 +51,9 @@ def absolute_unless_on_hub(name: str) -> str:
 
 def local_path(path: str | os.PathLike[str]) -> str:
     """Absolute, with each `..` taken as the system takes it, also after a link or a folder that is yet to be made."""
+    first = (path := os.fspath(path)).partition("/")[0]
+    if ":" in first and redact(path) != path and not os.path.exists(first):  # it would be saved, password and all
+        raise MongeError(f"{path} has a user and a host but no scheme; add one, or ./ if it is a local path")
     found = Path("/")
     for part in Path(os.path.expanduser(path)).absolute().parts[1:]:
         if part == ".." and found.is_symlink():

@@ -49,7 +49,7 @@ class Recipe(specs.Spec):
                     f"{name}.kind={kind} does not suit the task {self.task}; choose from {', '.join(kinds)}"
                 )
         if self.engine.zero_stage and self.engine.kind != "deepspeed":
-            raise ValueError(f"engine.zero_stage={self.engine.zero_stage} needs engine.kind=deepspeed")
+            raise ValueError(f"engine.zero_stage={self.engine.zero_stage} needs engine.kind=deepspeed; or set it to 0")
         if self.engine.zero_stage and self.optimizer.kind == "soap":
             raise ValueError("optimizer.kind=soap needs engine.zero_stage=0, or choose optimizer.kind=adamw")
         return self
@@ -101,11 +101,18 @@ class VectorRecipe(Recipe):
     def _objective_fits(self) -> Self:
         is_monotone = self.map.kind in specs.MONOTONE_KINDS
         if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine"):
-            raise ValueError(f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}")
+            raise ValueError(
+                f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}; set objective=saddle"
+            )
         if is_monotone and (self.cost.name != "quadratic" or self.objective not in ("saddle", "likelihood")):
-            raise ValueError(f"map.kind={self.map.kind} needs the quadratic cost, and objective saddle or likelihood")
+            raise ValueError(
+                f"map.kind={self.map.kind} needs the quadratic cost, and objective saddle or likelihood; "
+                "or set map.kind=skip objective=saddle"
+            )
         if self.objective == "likelihood" and not is_monotone:
-            raise ValueError(f"objective=likelihood needs a map.kind of {', '.join(specs.MONOTONE_KINDS)}")
+            raise ValueError(
+                f"objective=likelihood needs the quadratic cost and a map.kind of {', '.join(specs.MONOTONE_KINDS)}"
+            )
         return self
 
 

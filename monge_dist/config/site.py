@@ -44,7 +44,7 @@ class Site(Spec):
     """Unset, the cluster's default."""
     account: str | None = None
     """The account to charge."""
-    time: str = Field("04:00:00", pattern=r"^(\d+-)?\d+(:\d+){0,2}$")
+    time: str = Field("04:00:00", pattern=r"^(\d+-)?\d+(:\d+){0,2}$", examples=["04:00:00", "2-12:00:00"])
     """The limit of each attempt, as sbatch spells it."""
     gpus_per_node: int = Field(0, ge=0)
     """Each gets one rank. With 0, the ranks run on CPUs."""
@@ -57,7 +57,7 @@ class Site(Spec):
     """On nodes without GPUs."""
     cpus_per_rank: int = Field(1, gt=0)
     """Cores for each rank."""
-    task_memory: str | None = Field(None, pattern=r"^\d+[KMGT]?$")
+    task_memory: str | None = Field(None, pattern=r"(?i)^\d+[KMGT]?$", examples=["32G"])
     """For each task of a shard build. Unset, one rank's share of `sbatch.mem`, or 32G where that is `"0"`."""
     warning_seconds: int = Field(120, gt=0, lt=2**16)
     """How long before the time limit the job saves and requeues. It must cover one round and one save."""
@@ -138,8 +138,15 @@ def split_site_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def load_site(name: str, overrides: Sequence[str] = ()) -> Site:
-    tables = _with_gpu_keys(read_toml(find_file(name, "slurm")))
-    return parse(Site, _with_gpu_keys(override(tables, parse_overrides(overrides))), shows_values=False)
+    tables: dict[str, Any] = {}
+    for values in (read_toml(find_file(name, "slurm")), parse_overrides(overrides)):
+        tables = _with_gpu_keys(override(tables, {_as_sbatch_spells(key): value for key, value in flatten(values)}))
+    return parse(Site, tables, shows_values=False)
+
+
+def _as_sbatch_spells(key: str) -> str:
+    table, mark, option = key.partition("sbatch.")
+    return table + mark + option.lower().replace("_", "-").lstrip("-")
 
 
 def _with_gpu_keys(tables: dict[str, Any]) -> dict[str, Any]:
@@ -172,6 +179,6 @@ def _gpu_keys(tables: dict[str, Any], option: str, request: str) -> dict[str, An
     if option != "gpus" and int(count) != (gpus if is_per_node else 1):
         raise MongeError(
             f"sbatch.{option} asks for {count} GPUs, but gpus_per_node={gpus} and each rank uses one; "
-            f"make them agree, or set gpu_option={option} instead"
+            f"make them agree, or leave out sbatch.{option} and set gpu_option={option}"
         )
     return {"gpus_per_node": gpus, "gpu_option": option} | ({"gpu_type": kind} if kind else {})

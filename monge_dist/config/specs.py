@@ -1,6 +1,6 @@
 """The tables of a recipe. `docs/recipe-keys.md` is generated from these types."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -43,9 +43,10 @@ class Spec(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _spelled_as_listed(cls, value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, str):
-            return value
-        return as_listed(value, list(choices_of(cls.model_fields[info.field_name or ""].annotation)))
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if value is True and bool not in (kind, *get_args(kind)):  # pydantic would take it for 1
+            raise ValueError("it is not a switch")
+        return as_listed(value, list(choices_of(kind))) if isinstance(value, str) else value
 
 
 class NetworkSpec(Spec):
@@ -88,7 +89,7 @@ class TrainSpec(Spec):
     """Plans the schedule to end within this time, or after `steps` if that is sooner. Such a run is not repeatable."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the order of the samples and the noise."""
-    batch: int = Field(256, gt=0)
+    batch: int = Field(256, gt=0, le=2**24)
     """Rows in a batch, over all ranks."""
     base_batch: int | None = Field(None, gt=0, exclude=True)
     """The batch that the recipe's rates and steps suit. While `batch` equals it, a new run on several GPUs
@@ -125,7 +126,7 @@ class EngineSpec(Spec):
     """`auto` is the GPUs if the job was given any or has any, and it stops if it cannot use them."""
     compile: bool | Literal["auto"] = "auto"
     """Text to image: compile each update, and on a GPU replay it as a CUDA graph. `auto` does so on a GPU."""
-    timeout: float = Field(600, gt=0)
+    timeout: float = Field(600, gt=0, le=10**7)
     """Seconds without progress after which a job of several ranks ends, and names the rank that is to blame."""
     deterministic: bool = False
     """Use only kernels that give the same bits every time. It matters on GPUs, where it costs speed."""

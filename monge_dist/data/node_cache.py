@@ -22,7 +22,7 @@ _COPY = re.compile(r"\d+|[0-9a-f]{32}")  # or its draft
 
 class NodeCache:
     def __init__(self, folder: str, limit: int, fingerprint: str, set_bytes: int) -> None:
-        root = Path(os.path.expandvars(folder)).expanduser()
+        root = Path(os.path.expanduser(os.path.expandvars(folder)))
         if "$" in str(root):
             raise MongeError(f"data.cache={folder} names a variable that is not set on this node")
         self.reserved = min(limit, set_bytes)

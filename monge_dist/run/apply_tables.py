@@ -59,9 +59,8 @@ def _holds_captions(file: Location, description: MapDescription) -> bool:
 
 def _map_table(transport: nn.Module, description: MapDescription, url: str, dtype: np.dtype) -> Mapped:
     if description.token_width:
-        raise MongeError(
-            f"this map reads token encodings, not the pooled rows of {url}; give it shards or captions.txt"
-        )
+        advice = "shards or captions.txt" if description.clip else "shards"
+        raise MongeError(f"this map reads token encodings, not the pooled rows of {url}; give it {advice}")
     wanted, device = description.source_names, default_device()
     table = as_fitted(open_sheet(url, wanted), wanted, description.source_left_out, description.source_width)
     if table.left_out or table.remarks:
@@ -78,7 +77,7 @@ def _map_table(transport: nn.Module, description: MapDescription, url: str, dtyp
 
 def _map_captions(transport: nn.Module, description: MapDescription, file: Location) -> Mapped:
     if description.clip is None:
-        raise MongeError("this map names no CLIP model to encode captions with; give it stored embeddings")
+        raise MongeError("this map names no CLIP model to encode captions with; give it shards or stored embeddings")
     reader = CaptionReader(description, default_device())
     count_captions(file)  # refuses a file without any
     return (reader.map(transport, [reader.encode(chunk)]) for chunk in read_captions(file)), None

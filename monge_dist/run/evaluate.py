@@ -17,7 +17,7 @@ from monge_dist.run.launcher import on_ranks
 from monge_dist.run.needs import meet, needs
 
 _DATA_PLACES = ("data.shards", "data.source", "data.target", "data.land", "data.mask_files")
-_OVERRIDABLE = ("evaluate.", "decoder.", "engine.device", "cost.name", *_DATA_PLACES)
+_OVERRIDABLE = ("evaluate.", "decoder.", "engine.device", "cost.name", "data.skip_budget", *_DATA_PLACES)
 _OF_TRAINING_ALONE = ("data.cache", "checkpoint.url")
 _PATIENCE_SECONDS = 86_400  # the other ranks wait while the first fits the baselines
 
@@ -28,9 +28,12 @@ def recipe_for_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Recipe:
     if refused := [key for key in stated if not key.startswith(_OVERRIDABLE)]:
         raise MongeError(
             f"{refused[0]} cannot change after training; "
-            f"only evaluate.*, decoder.*, engine.device, cost.name and {', '.join(_DATA_PLACES)} can"
+            f"only evaluate.*, decoder.*, engine.device, cost.name, data.skip_budget and {', '.join(_DATA_PLACES)} can"
         )
-    saved = {key: value for key, value in flatten(folder.read_tables()) if key not in (*_OF_TRAINING_ALONE, *stated)}
+    saved = dict(flatten(folder.read_tables()))
+    if "cost.name" in stated and not (":" in str(stated["cost.name"]) and ":" in str(saved.get("cost.name"))):
+        raise MongeError("the cost cannot change after training; name it only if the run's is a module:callable")
+    saved = {key: value for key, value in saved.items() if key not in (*_OF_TRAINING_ALONE, *stated)}
     if saved.get("engine.device") == "cuda":  # a map from a GPU can be looked at anywhere
         del saved["engine.device"]
     for key, value in saved.items():

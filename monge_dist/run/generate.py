@@ -22,13 +22,15 @@ def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: M
     if (out := Path(local_path(out))).is_file():
         raise MongeError(f"{out} is a file; --out must name a folder")
     recipe, exported, device = recipe_for_use(folder, overrides), ExportedMap(folder.path), default_device()
-    if not isinstance(recipe, TextToImageRecipe) or exported.description.clip is None:
+    if not isinstance(recipe, TextToImageRecipe):
+        raise MongeError(f"{folder.path} is a run of the task {recipe.task}, which reads no captions; use `apply`")
+    if exported.description.clip is None:
         raise MongeError(
             f"{folder.path} does not name a CLIP model to encode captions with; "
-            "build its shards with --clip, or use `apply` on stored embeddings"
+            "use `apply` on stored embeddings, or build shards with --clip and train a new run on them"
         )
-    if not all(caption.strip() for caption in captions):
-        raise MongeError("a caption is empty")
+    if not (captions and all(caption.strip() for caption in captions)):
+        raise MongeError("a caption is empty or missing")
     require_clip(exported.description.clip)
     spec, reader = recipe.decoder, CaptionReader(exported.description, device)
     pictures: Pictures = (

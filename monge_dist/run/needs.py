@@ -104,5 +104,5 @@ def _check_deepspeed() -> None:
     if not (version and SpecifierSet(DEEPSPEED_VERSIONS).contains(version, prereleases=True)):
         raise MongeError(
             f"engine.kind=deepspeed needs DeepSpeed {DEEPSPEED_VERSIONS}, and {version or 'none'} is installed; "
-            f"run `pip install 'deepspeed{DEEPSPEED_VERSIONS}'`, or choose engine.kind=ddp"
+            f"run `pip install 'deepspeed{DEEPSPEED_VERSIONS}'`, or choose engine.kind=ddp engine.zero_stage=0"
         )

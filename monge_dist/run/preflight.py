@@ -87,7 +87,7 @@ def open_encodings(recipe: TextToImageRecipe, folder: RunFolder) -> ShardSet:
     if recipe.map.kind == "transformer" and not {"tokens", "token_ids"} & set(manifest.parts["text"].fields):
         raise MongeError(
             f"map.kind=transformer needs token encodings, and {where} has pooled embeddings only; "
-            "use the recipe `embeddings`, or build the shards from captions, with --tokens"
+            "use the recipe `embeddings`, or build the shards from captions, with --tokens encodings"
         )
     if recipe.decoder.name:
         DecoderFiles.find(recipe.decoder, manifest.clip, manifest.widths["image"])

@@ -169,7 +169,9 @@ def _held_out_pairs(
         return pairs, lambda: [pairs]
     part = shards.manifest.parts["test"]
     if part.rows < 2:
-        raise MongeError(f"{shards.folder} has {part.rows} held-out pairs; give pairs with --text-emb and --image-emb")
+        anew = "build shards with --held-out or --test, and train a new run on them"
+        advice = anew if description.token_width else "give pairs with --text-emb and --image-emb"
+        raise MongeError(f"{shards.folder} has {part.rows} held-out pairs; {advice}")
     light = shards.part("test", [field for field in part.fields if not field.startswith("token")])
     return concatenate(list(light.blocks())), shards.part("test", [*reader.fields, "image"]).blocks
 

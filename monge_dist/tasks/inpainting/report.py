@@ -29,7 +29,9 @@ def report(
     recipe: InpaintingRecipe, shards: ShardSet, transport: nn.Module, description: MapDescription, world: World
 ) -> Report:
     if shards.manifest.parts["test"].rows < 2:
-        raise MongeError(f"{shards.folder} has no held-out images; build it with --held-out or --test")
+        raise MongeError(
+            f"{shards.folder} has no held-out images; train a new run on shards built with --held-out or --test"
+        )
     count = default_image_count(recipe.evaluate, world.device)
     images, known = sample_of(
         "test", max(count, _SCORED_PIXELS // description.source_width), recipe, shards, world.device
