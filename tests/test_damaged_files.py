@@ -152,3 +152,13 @@ def test_every_flipped_bit_of_a_map_is_refused():
     for bit in (*bits, *range(8 * header, 8 * len(content), 101)):
         with pytest.raises(monge_dist.MongeError):
             deserialize("map", flipped(content, bit), "the map")
+
+
+@pytest.mark.usefixtures("restore")
+def test_a_manifest_with_a_wrong_number_is_refused(cli):
+    file = Path("set/manifest.json")
+    manifest = json.loads(file.read_text())
+    fewer_rows = json.loads(json.dumps(manifest).replace('"rows": 36', '"rows": 35'))
+    for wrong in (fewer_rows, manifest | {"block_rows": 16}, manifest | {"widths": {"text": 5, "image": 5}}):
+        file.write_text(json.dumps(wrong))
+        assert "misdescribes" in cli(*TRAIN, "--out", "new", "checkpoint.url=elsewhere", fails=True)

@@ -18,6 +18,12 @@ from monge_dist.data.storage import Location
 from tests.support import ROOT, photo, tiny, write_tar
 
 MINE = b"the user's own"
+RELEASED_SCRIPT = b"""#!/bin/bash
+python -m monge_dist shards build photos --out out --stage scan &
+step=$!
+while wait $step; code=$?; kill -0 $step 2>/dev/null; do :; done # a signal interrupts `wait`
+exit $code
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -178,6 +184,14 @@ def test_a_folder_with_the_users_recipe_is_no_run(cli, shards, out, others):
     assert "finished" in cli(*command, message.split()[-1])
 
 
+def test_an_emptied_run_folder_does_not_own_the_users_recipe(cli):
+    cli("train", "gradient_field", "--out", "run", "train.steps=1")
+    for entry in Path("run").glob("[!.]*"):
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    shutil.copy(ROOT / "launch/gradient_field.toml", "run/recipe.toml")
+    assert "holds other files" in cli("train", "run/recipe.toml", "--out", "run", "train.steps=1", fails=True)
+
+
 @pytest.mark.parametrize("has_records", [True, False])
 def test_the_users_files_in_a_run_folder_stay(cli, has_records):
     def train_and_evaluate(steps):
@@ -318,6 +332,7 @@ def test_a_folders_name_means_itself(build, train, out):
     build(out=f"{out} set")
     train(out=out)
     assert monge_dist.load(out)
+    assert os.listdir(f"{out}/tensorboard")
     assert (notes.read_bytes(), Path(f"{out} set/manifest.json").exists()) == (MINE, True)
 
 
@@ -376,6 +391,8 @@ def test_a_queued_build_spares_the_users_scripts(build):
     script = put("logs/encode.sbatch")
     assert "move it away" in build("--site", "generic", "--logs", "logs", fails=True)
     assert script.rename("mine").read_bytes() == MINE
+    as_released("logs")
+    put("logs/scan.sbatch", RELEASED_SCRIPT)
     for _ in range(2):
         assert "submitted finish" in build("--site", "generic", "--logs", "logs")
 

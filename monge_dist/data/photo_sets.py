@@ -44,9 +44,12 @@ def destinations(names: Sequence[str], out: str, check: OutputCheck) -> list[Loc
     """The user names the folder and not its files, so only earlier results are written over."""
     if (folder := Location.of(out)).is_file():
         raise MongeError(f"{folder} is a file; --out must name a folder")
-    check(files := [folder / name for name in names])
+    files = [folder / name for name in names]
     if len(set(files)) < len(files):
         raise MongeError(f"two images would both be written as {max(names, key=names.count)}; rename one")
+    if not folder.exists():
+        return files
+    check(files)
     if foreign := next((file for file in files if file.exists() and _MARK.encode() not in file.read()), None):
         raise MongeError(
             f"--out would overwrite {foreign}, and nothing shows that `apply` wrote it; choose another folder"

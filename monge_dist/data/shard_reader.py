@@ -14,7 +14,7 @@ from monge_dist.core.damage import DamagedShard, SkipBudget
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.data.blocks import ShardIndex, decode_block
 from monge_dist.data.gathering import OpenBlock
-from monge_dist.data.manifest import Extent, Manifest, PartName, Shard
+from monge_dist.data.manifest import MANIFEST_NAME, Extent, Manifest, PartName, Shard
 from monge_dist.data.node_cache import NodeCache
 from monge_dist.data.recycling import Content, Recycler, read_local
 from monge_dist.data.storage import Location
@@ -123,8 +123,28 @@ class PartReader:
 
     def _open(self, block: int, recycler: Recycler | None = None) -> OpenBlock:
         number = int(self.first_blocks.searchsorted(block, side="right")) - 1
-        members = self._index(number)[block - self.first_blocks[number]]
-        return decode_block(lambda name: self._read(number, members[name], recycler), self.fields)
+        index, rows, widths = self._index(number), self.block_sizes[block], self.set.manifest.widths
+
+        def expect(agrees: bool) -> None:
+            if not agrees:
+                raise MongeError(
+                    f"{self.folder / MANIFEST_NAME} is damaged: it misdescribes {self.shards[number].name}"
+                )
+
+        def read_member(name: str) -> Content:
+            expect(name in members)
+            return self._read(number, members[name], recycler)
+
+        def read_values(name: str) -> np.ndarray:
+            values = opened.read_values(name)
+            expect((name in opened.lengths or len(values) == rows) and values.shape[1:] in ((), (widths.get(name),)))
+            return values
+
+        expect(len(index) == self.first_blocks[number + 1] - self.first_blocks[number])
+        members = index[block - self.first_blocks[number]]
+        opened = decode_block(read_member, self.fields)
+        expect(all(len(lengths) == rows for lengths in opened.lengths.values()))
+        return OpenBlock(self.fields, opened.lengths, read_values)
 
     def blocks(self) -> Iterator[Rows]:
         return map(self.read_block, range(len(self.block_sizes)))

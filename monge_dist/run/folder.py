@@ -110,7 +110,11 @@ class RunFolder:
             raise MongeError(f"{self.path} is a file; --out must name a folder")
         drafts = {name for name in self.location.sizes() if final_name(name) != name}
         others = {name for name in self.ledger.sort()[1] - drafts if not _BEFORE_TRAINING.fullmatch(name)}
-        if others and not self.is_run():
+        if self.is_run():
+            # `rm RUN/*` leaves the records, and the user may have put a recipe of their own there since.
+            is_emptied = self.recipe_file.exists() and not self.data_file.exists()
+            others = {RECIPE_NAME} if is_emptied and not unrecorded.is_saved_recipe(self.recipe_file) else set()
+        if others:
             raise MongeError(
                 f"{self.path} holds other files ({min(others)}); --out must be a run, or a new or empty folder, "
                 f"such as {self.path / 'run'}"
@@ -128,6 +132,8 @@ class RunFolder:
 
     def check_same_data(self, fingerprint: str) -> None:
         data = read_record(Location.of(self.data_file), Data, _TO_SKIP_DATA_CHECK)
+        if not (data or self.is_run()):
+            raise MongeError(f"{self.path} is not a run folder: it has no {self.data_file.name}")
         if data and data.fingerprint != fingerprint:
             raise MongeError(f"the data or the cost differ from those that the run in {self.path} was trained on")
 

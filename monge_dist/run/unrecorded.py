@@ -9,7 +9,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.paths import read_toml
 
 _DATA = re.compile(rb'\{"fingerprint": ?"([0-9a-f]{64}|gradient field)[^"]*"\}')
-_IN_EVERY_SCRIPT = b"\nexport MONGE_DIST_STOP_FILE=$scratch/stop\n"
+_IN_EVERY_SCRIPT = b"\nstep=$!\nwhile wait $step; code=$?; kill -0 $step 2>/dev/null; do"
 _OF_EVERY_RECIPE = {"task", "map", "potential", "start", "train", "optimizer", "engine", "checkpoint", "log"}
 _MOST_BYTES = 2**26
 
@@ -17,7 +17,7 @@ _MOST_BYTES = 2**26
 def is_run(folder: Path) -> bool:
     """A job took the lock, saved the recipe, and then the data's fingerprint."""
     has_data = bool(_DATA.fullmatch(_content(folder / "data.json")))
-    return has_data or ((folder / ".lock").is_file() and _is_saved_recipe(folder / "recipe.toml"))
+    return has_data or ((folder / ".lock").is_file() and is_saved_recipe(folder / "recipe.toml"))
 
 
 def files_of_run(folder: Path) -> list[str]:
@@ -35,10 +35,10 @@ def files_of_run(folder: Path) -> list[str]:
 
 def files_of_job(file: Path) -> list[str]:
     """Its name, if it is a batch script or that script's copy of the recipe."""
-    return [file.name] if _IN_EVERY_SCRIPT in _content(file) or _is_saved_recipe(file) else []
+    return [file.name] if _IN_EVERY_SCRIPT in _content(file) or is_saved_recipe(file) else []
 
 
-def _is_saved_recipe(file: Path) -> bool:
+def is_saved_recipe(file: Path) -> bool:
     """It has every table, and no comment."""
     with suppress(MongeError):
         content = _content(file)
