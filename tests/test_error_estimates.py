@@ -3,6 +3,7 @@ import torch
 
 from monge_dist.core import costs
 from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, monge_matrix
+from monge_dist.core.protocols import Verdict
 from monge_dist.evaluation.duality import Game
 from monge_dist.evaluation.two_sample import two_sample_test
 from monge_dist.training.keeper import Keeper
@@ -69,6 +70,6 @@ def test_the_keeper_prefers_later_weights_until_they_are_significantly_worse():
     noise -= noise.mean()
     kept = []
     for step, change in enumerate([1, 0, 0.05 + noise, 0.5 + noise, -1]):
-        keeper.offer(network, [rows + change], step)
+        keeper.offer(network, Verdict.of_terms([rows + change]), step)
         kept.append(keeper.step)
     assert kept == [0, 1, 2, 2, 4]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -79,12 +79,16 @@ class Verdict:
 
     error: float  # up to a constant
     fault: str | None  # how the map is broken, if it is
-    error_terms: Sequence[Tensor] = ()  # per held-out row; without them, the latest sound weights are kept
+    error_terms: Sequence[Tensor] = ()  # per row: their means add up to the error, and their spreads give its noise
+    leeway: float = 0  # later weights are kept though their error exceeds the least by this, beyond that noise
 
     @staticmethod
     def of_terms(terms: Sequence[Tensor]) -> "Verdict":
-        error = sum(float(term.mean()) for term in terms)
-        return Verdict(error, None if math.isfinite(error) else "the held-out error is not finite", terms)
+        return replace(Verdict.of_error(sum(float(term.mean()) for term in terms)), error_terms=terms)
+
+    @staticmethod
+    def of_error(error: float, leeway: float = 0) -> "Verdict":
+        return Verdict(error, None if math.isfinite(error) else "the held-out error is not finite", leeway=leeway)
 
 
 @dataclass(frozen=True)

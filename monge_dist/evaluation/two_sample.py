@@ -1,7 +1,7 @@
 """Whether the mapped source and the target look like one distribution."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from monge_dist.core.protocols import Verdict
 
 BROKEN_MISMATCH = 0.1
-_MOST_ROWS = 2000
+MOST_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,8 @@ class TwoSample:
 
 def two_sample_test(mapped: Tensor, target: Tensor, permutations: int = 199) -> TwoSample:
     """The energy test. The rows must be in random order."""
-    rows = min(len(mapped), len(target), _MOST_ROWS)
-    target = target[:rows].double().cpu()
-    both = (torch.cat([mapped[:rows].double().cpu(), target]) - target.mean(dim=0)) / target.std(dim=0).norm().clamp(
-        1e-300
-    )
-    distances = torch.cdist(both.float(), both.float()).fill_diagonal_(0)
+    distances = _distances(mapped, target)
+    rows = len(distances) // 2
     generator = torch.Generator().manual_seed(0)
     orders = [torch.arange(2 * rows), *(torch.randperm(2 * rows, generator=generator) for _ in range(permutations))]
     signs = torch.stack(orders, dim=1).lt(rows) * 2.0 - 1
@@ -35,17 +31,44 @@ def two_sample_test(mapped: Tensor, target: Tensor, permutations: int = 199) -> 
     return TwoSample(float(energies[0] / within), float((energies >= energies[0]).float().mean()))
 
 
+def _distances(mapped: Tensor, target: Tensor) -> Tensor:
+    """Among equally many rows of the two, the mapped ones first."""
+    rows = min(len(mapped), len(target), MOST_ROWS)
+    target = target[:rows].double().cpu()
+    both = (torch.cat([mapped[:rows].double().cpu(), target]) - target.mean(dim=0)) / target.std(dim=0).norm().clamp(
+        1e-300
+    )
+    return torch.cdist(both.float(), both.float()).fill_diagonal_(0)
+
+
+def mismatch_verdict(mapped: Tensor, target: Tensor) -> Verdict:
+    """Its terms are each row's influence on the mismatch, so two maps can be compared row by row."""
+    distances = _distances(mapped, target)
+    rows = len(distances) // 2
+    across = distances[:rows, rows:]
+    among_mapped, among_target = (
+        among.sum(dim=1) / (rows - 1) for among in (distances[:rows, :rows], distances[rows:, rows:])
+    )
+    of_mapped = 2 * (across.mean(dim=1) - among_mapped) + among_mapped.mean()
+    of_target = 2 * (across.mean(dim=0) - across.mean() - among_target) + among_target.mean()
+    verdict = Verdict.of_terms([terms.double() / among_target.mean() for terms in (of_mapped, of_target)])
+    # A map that has learned these very rows by heart scores -2 / rows, and is no better than one that scores 0.
+    return replace(verdict, leeway=2 / rows)
+
+
 class MismatchWatch:
     """Tells a broken map from a rough one, on a few fixed rows. Training rows will do: breakage shows on any."""
 
     ROWS = 600
 
-    def __init__(self, mismatch: Callable[[nn.Module], float], rows: int, first_map: nn.Module) -> None:
-        self.mismatch, self.tolerance = mismatch, BROKEN_MISMATCH + 10 / rows
-        self.first = mismatch(first_map)
+    def __init__(self, mapped_by: Callable[[nn.Module], Tensor], target: Tensor, first_map: nn.Module) -> None:
+        self.mapped_by, self.target = mapped_by, target
+        mapped = mapped_by(first_map)
+        self.tolerance = BROKEN_MISMATCH + 10 / min(len(mapped), len(target), self.ROWS)
+        self.first = mismatch_verdict(mapped, target).error
 
     def judge(self, transport: nn.Module) -> Verdict:
         """The map is broken if it is much worse than it started."""
-        found = self.mismatch(transport)
-        is_sound = found < self.tolerance + 1.5 * self.first
-        return Verdict(found, None if is_sound else f"the map has left the target (mismatch {found:.2g})")
+        verdict = mismatch_verdict(self.mapped_by(transport), self.target)
+        is_sound = verdict.error < self.tolerance + 1.5 * self.first
+        return replace(verdict, fault=None if is_sound else f"the map has left the target (mismatch {verdict.error:.2g})")

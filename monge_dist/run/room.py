@@ -30,7 +30,7 @@ def check_room(recipe: Recipe, folder: RunFolder, widths: tuple[int, int]) -> No
 
 
 def checkpoint_bytes(recipe: Recipe, widths: tuple[int, int]) -> int:
-    """Each weight is there in fp32 with two moments and its average, and in `fit` as it was kept.
+    """Each weight is there in fp32 with two moments and its average, and as it was kept.
 
     It leaves out small things, such as biases and SOAP's preconditioners.
     """
@@ -42,8 +42,7 @@ def checkpoint_bytes(recipe: Recipe, widths: tuple[int, int]) -> int:
         has_potential = objective != "likelihood" and recipe.task != "gradient_field"
         weights = _weights(recipe.map, source, target) + has_potential * _weights(recipe.potential, target, 1)
     closed_form = 0 if recipe.map.kind == "conv" else (source + target) * target
-    is_kept = recipe.task == "arrays"
-    return 4 * ((4 + is_kept) * weights + (2 + is_kept) * closed_form)
+    return 4 * (5 * weights + 3 * closed_form)
 
 
 def _weights(spec: NetworkSpec, inputs: int, outputs: int) -> int:

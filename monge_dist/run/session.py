@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
+from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
 from monge_dist.data.stream import BatchShare
 from monge_dist.engines.engine import Engine
@@ -18,6 +20,8 @@ from monge_dist.run.plan import RunPlan
 from monge_dist.tasks.job import Job
 from monge_dist.training.loop import Trainer
 from monge_dist.training.monitor import Monitor, RunMonitor
+
+_GOT_WORSE = "training only made the map worse"
 
 
 @contextmanager
@@ -63,6 +67,12 @@ def train_rank(plan: RunPlan, should_stop: Callable[[], bool]) -> bool:
 def _finish(plan: RunPlan, trainer: Trainer, job: Job) -> None:
     networks, step = trainer.result()
     diagnosis = job.diagnose(networks)  # a task may refuse its map here, so it comes before the export
+    if not step:
+        if not job.has_closed_form_start:
+            raise MongeError(f"{_GOT_WORSE}; train into another --out, with a lower map.lr and potential.lr")
+        warning = f"{_GOT_WORSE}, so this is its closed-form start. A lower map.lr and potential.lr may do better."
+        diagnosis = replace(diagnosis, notes=[warning[0].upper() + warning[1:], *diagnosis.notes])
+        trainer.monitor.say(f"warning: {warning}")
     save_map(
         networks["map"], job.description, step, diagnosis, Location.of(plan.folder.map_file), plan.recipe.train.steps
     )

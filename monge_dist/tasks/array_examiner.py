@@ -33,7 +33,7 @@ class Examiner:
         self.target_sample = target.side.sample
         self.omissions = [f"The {side.samples.account}." for side in (source, target) if side.samples.left_out]
         first_map = deepcopy(solver.networks["map"]).to(device)
-        self.watch = MismatchWatch(self._mismatch, min(map(len, self.checked)), first_map)
+        self.watch = MismatchWatch(self._mapped_by, self.cost.view(self.checked[1]), first_map)
 
     def judge(self, networks: nn.ModuleDict) -> Verdict:
         if (verdict := self.watch.judge(networks["map"])).fault:
@@ -42,7 +42,7 @@ class Examiner:
         return Verdict.of_terms(terms) if (terms := self.solver.error_terms(networks, x, y)) else verdict
 
     def diagnose(self, networks: nn.ModuleDict) -> Diagnosis:
-        if not (mismatch := self._mismatch(networks["map"])) < self.watch.tolerance:
+        if not (mismatch := self.watch.judge(networks["map"]).error) < self.watch.tolerance:
             raise MongeError(
                 f"the map does not carry the source onto the target: mismatch {mismatch:.2g}, and a collapsed map has "
                 "0.4. Give it more time, or check that a map can exist: the source must be as rich as the target"
@@ -65,9 +65,8 @@ class Examiner:
         clouds = (self.cost.view(rows).cpu().numpy() for rows in (x, self._map(networks["map"], x), y))
         return [Figure("map", "Data wider than two columns are shown on their principal axes.", draw_map(*clouds))]
 
-    def _mismatch(self, transport: nn.Module) -> float:
-        x, y = self.checked
-        return two_sample_test(self.cost.view(self._map(transport, x)), self.cost.view(y), 0).mismatch
+    def _mapped_by(self, transport: nn.Module) -> Tensor:
+        return self.cost.view(self._map(transport, self.checked[0]))
 
     @torch.no_grad()
     def _map(self, transport: nn.Module, x: Tensor) -> Tensor:

@@ -46,4 +46,4 @@ def build_job(recipe: VectorRecipe, inputs: ArrayInputs, share: BatchShare, devi
         dict(zip(("source", "target"), streams, strict=True)),
         judge=examiner.judge,
     )
-    return Job(task, solver.description, examiner.diagnose, examiner.draw)
+    return Job(task, solver.description, examiner.diagnose, examiner.draw, recipe.start.kind == "gaussian")

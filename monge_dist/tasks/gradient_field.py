@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.gaussian import Gaussian
-from monge_dist.core.protocols import Task
+from monge_dist.core.protocols import Task, Verdict
 from monge_dist.data.stream import BatchShare, BlockStream, RowBlocks
 from monge_dist.evaluation.diagnosis import Diagnosis
 from monge_dist.networks.building import MapDescription, build_standard_map
@@ -17,6 +17,8 @@ from monge_dist.tasks.job import Job
 
 GRID_SIDE = 100
 _TRAINING_POINTS = 2**17
+_JUDGED_POINTS = 4096
+_LEEWAY_DECIBELS = 1
 
 
 def true_gradient(x: Tensor) -> Tensor:
@@ -63,7 +65,13 @@ def build_job(recipe: Recipe, _: object, share: BatchShare, device: torch.device
     def score(network: nn.Module) -> dict[str, float]:
         return {"error_db": decibels(network)}
 
+    judged = torch.from_numpy(points[:_JUDGED_POINTS]).to(device)
+
+    def judge(networks: nn.ModuleDict) -> Verdict:
+        error = squared_error(networks["map"](judged), true_gradient(judged)).mean()
+        return Verdict.of_error(10 * float(error.log10()), _LEEWAY_DECIBELS)
+
     stream = BlockStream(RowBlocks({"x": points}), share, (recipe.train.seed,), 128, dict, with_answers)
     phases = regression_phases(transport, squared_error, stream, recipe)
-    task = Task({"map": transport}, phases, {"points": stream}, {"scores": score})
+    task = Task({"map": transport}, phases, {"points": stream}, {"scores": score}, judge)
     return Job(task, description, lambda networks: Diagnosis(score(networks["map"]), []))

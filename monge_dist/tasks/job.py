@@ -17,3 +17,4 @@ class Job:
     description: MapDescription
     diagnose: Callable[[nn.ModuleDict], Diagnosis]  # of the networks that the run keeps
     draw: Callable[[nn.ModuleDict], list[Figure]] | None = None  # if set, training ends with a report
+    has_closed_form_start: bool = False  # which is a usable map, should training only make it worse

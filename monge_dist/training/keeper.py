@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from monge_dist.core.protocols import Verdict
 from monge_dist.core.serialization import host_copy
 
 _STANDARD_ERRORS = 2
@@ -22,13 +24,14 @@ class Keeper:
         self.weights: dict[str, Tensor] = {}
         self.step = 0
 
-    def offer(self, networks: nn.Module, error_terms: Sequence[Tensor], step: int) -> None:
-        terms = [term.double().cpu() for term in error_terms]
+    def offer(self, networks: nn.Module, verdict: Verdict, step: int) -> None:
+        terms = [term.double().cpu() for term in verdict.error_terms or [torch.full((2,), verdict.error)]]
         changes = [new - best for new, best in zip(terms, self.best_terms, strict=False)]
         change = sum(float(rows.mean()) for rows in changes)
         if change <= 0:
             self.best_terms = terms
-        if change <= _STANDARD_ERRORS * math.sqrt(sum(float(rows.var()) / len(rows) for rows in changes)):
+        noise = math.sqrt(sum(float(rows.var()) / len(rows) for rows in changes))
+        if change <= _STANDARD_ERRORS * noise + verdict.leeway:
             self.weights, self.step = host_copy(networks.state_dict()), step
 
     def state_dict(self) -> dict[str, Any]:

@@ -195,8 +195,8 @@ class Trainer:
         self._remember(self._learned_state(), self.step)
         if verdict is None:
             return math.inf
-        if offer and verdict.error_terms:
-            self.keeper.offer(self.average.network, verdict.error_terms, self.step)
+        if offer:
+            self.keeper.offer(self.average.network, verdict, self.step)
         self.monitor.record(self.step, {"held_out/unpaired_error": verdict.error})
         return verdict.error
 

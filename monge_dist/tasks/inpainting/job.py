@@ -25,6 +25,7 @@ from monge_dist.tasks.job import Job
 _SCORED_IMAGES = 256
 _AT_ONCE = 64
 _WORST_PSNR = 3  # a fill of plain grey has at least 6 dB
+_LEEWAY_DECIBELS = 4  # a perfectly real fill has twice the squared error of the best blurry one, which is 3 dB
 
 
 def _with_masks(rows: Rows, shape: tuple[int, ...], masks: Masks) -> HostArrays:
@@ -85,7 +86,8 @@ def build_job(recipe: InpaintingRecipe, shards: ShardSet, share: BatchShare, dev
 
     def judge(networks: nn.ModuleDict) -> Verdict:
         found = psnr(networks["map"], "target")
-        return Verdict(-found, None if found > _WORST_PSNR else f"the fills have left the images ({found:.2g} dB)")
+        fault = None if found > _WORST_PSNR else f"the fills have left the images ({found:.2g} dB)"
+        return Verdict(-found, fault, leeway=_LEEWAY_DECIBELS)
 
     def diagnose(networks: nn.ModuleDict) -> Diagnosis:
         return Diagnosis({}, ["The masked cost does not decide the map, so there is no error estimate."])

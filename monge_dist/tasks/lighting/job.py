@@ -65,7 +65,7 @@ def build_job(recipe: LightingRecipe, inputs: LightingInputs, share: BatchShare,
     def judge(networks: nn.ModuleDict) -> Verdict:
         """By the distance of the colours. A blown-out sky is an atom, and on atoms the duality gaps mislead."""
         distance = sliced_wasserstein(networks["map"](x).clamp(0, 1), y, directions=32)
-        return Verdict.of_terms([torch.full((2,), distance)])
+        return Verdict.of_error(distance)
 
     description = job.description.model_copy(update={"task": "lighting"})
-    return Job(replace(job.task, judge=judge), description, job.diagnose)
+    return replace(job, task=replace(job.task, judge=judge), description=description, draw=None)

@@ -17,7 +17,7 @@ from monge_dist.data.batches import to_tensor
 from monge_dist.data.noise import PositionNoise
 from monge_dist.data.stream import BatchShare, BlockStream, RowBlocks
 from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
-from monge_dist.evaluation.two_sample import two_sample_test
+from monge_dist.evaluation.two_sample import mismatch_verdict, two_sample_test
 from monge_dist.networks.building import MapDescription, build_globe_map, vector_network
 from monge_dist.networks.standard import StandardPotential
 from monge_dist.objectives.best_reply import BestReplies, best_reply_phases
@@ -87,8 +87,7 @@ def build_job(recipe: PopulationRecipe, globe: Globe, share: BatchShare, device:
         return {"in_sea_percent": 100 * float(1 - globe.land.contains(network(x).cpu().numpy()).mean())}
 
     def judge(networks: nn.ModuleDict) -> Verdict:
-        mismatch = two_sample_test(networks["map"](x), y, 0).mismatch
-        return Verdict(mismatch, None if np.isfinite(mismatch) else "the map is not finite")
+        return mismatch_verdict(networks["map"](x), y)
 
     def summary(networks: nn.ModuleDict) -> Diagnosis:
         mapped = networks["map"](x)

@@ -29,7 +29,7 @@ from monge_dist.evaluation.diagnosis import Diagnosis, diagnose
 from monge_dist.evaluation.duality import Game
 from monge_dist.evaluation.estimates import values_of
 from monge_dist.evaluation.metrics import PairedScorer
-from monge_dist.evaluation.two_sample import MismatchWatch, two_sample_test
+from monge_dist.evaluation.two_sample import MOST_ROWS, MismatchWatch, two_sample_test
 from monge_dist.networks.building import MapDescription, build_standard_map, vector_network
 from monge_dist.networks.standard import StandardPotential, begin_at, cosine_start
 from monge_dist.objectives.saddle import saddle_phases
@@ -117,7 +117,7 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         saddle_phases(transport, potential, cosine, (streams["source"], streams["target"]), recipe),
         streams,
         _scores(recipe, description, shards, reader) if shards.manifest.parts["test"].rows > 1 else {},
-        None if share.rank else _divergence_judge(deepcopy(transport).to(device), shards, reader),
+        None if share.rank else _mismatch_judge(deepcopy(transport).to(device), shards, reader),
         shards.skip_budget,
         is_static=True,
     )
@@ -128,7 +128,7 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         except Exception as error:  # the trained map is worth more than its estimate
             return Diagnosis({}, [f"The error estimate failed: {describe(error)}"])
 
-    return Job(task, description, diagnosis)
+    return Job(task, description, diagnosis, has_closed_form_start=recipe.start.kind == "gaussian")
 
 
 def _scores(
@@ -159,18 +159,17 @@ def _scores(
     return {"scores": numbers} | ({"pictures": pictures} if has_pictures else {})
 
 
-def _divergence_judge(
+def _mismatch_judge(
     first_map: nn.Module, shards: ShardSet, reader: CaptionReader
 ) -> Callable[[nn.ModuleDict], Verdict]:
-    texts = shards.part("text", reader.fields).scattered_sample(MismatchWatch.ROWS)
-    images = functional.normalize(
-        to_tensor(shards.part("image", ["image"]).scattered_sample(MismatchWatch.ROWS)["image"], _CPU)
-    )
+    """On training rows, since the held-out pairs are only ever scored."""
+    texts = shards.part("text", reader.fields).scattered_sample(MOST_ROWS)
+    images = to_tensor(shards.part("image", ["image"]).scattered_sample(MOST_ROWS)["image"], _CPU)
 
-    def mismatch(transport: nn.Module) -> float:
-        return two_sample_test(functional.normalize(reader.map(transport, [texts])), images, 0).mismatch
+    def mapped_by(transport: nn.Module) -> Tensor:
+        return functional.normalize(reader.map(transport, [texts]))
 
-    watch = MismatchWatch(mismatch, min(row_count(texts), len(images)), first_map)
+    watch = MismatchWatch(mapped_by, functional.normalize(images), first_map)
     return lambda networks: watch.judge(networks["map"])
 
 
