@@ -65,7 +65,7 @@ def loader_rows_per_second(scratch: Path) -> dict[str, float]:
         # Rows come a window at a time, so the clock starts and stops where the lone rank has just got one.
         arrivals = (window.positions[0] // BATCH + 1 for window in streams[0].order.windows(0, range(BATCH)))
         drawn = 0
-        for _ in range(9):
+        for _ in range(31):
             _, start, _, _, end = islice(arrivals, 5)  # the first two use up what was read ahead between turns
             for stream in streams:
                 _seconds_to_draw(stream, start - drawn)

@@ -123,7 +123,7 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
-    on_gpu = torch.cuda.is_available()
+    on_gpu, loader_speeds = torch.cuda.is_available(), loader_rows_per_second(folder / "loader")
     # On a GPU, enough rows for several windows of blocks, so that the loader keeps reading.
     synthetic.write_synthetic_shards(folder / "shards", 50_000 if on_gpu else 8_000, WIDTH)
     settings = [f"data.shards={folder / 'shards'}", "engine.compile=true", *overrides]
@@ -156,7 +156,7 @@ def measure(folder: Path, overrides: list[str]) -> dict[str, object]:
         "vs_padded": round(padded / ours, 2),
         "share_of_peak_flops": round(flops / ours / peak, 3),
         **host,
-        "loader_rows_per_second": loader_rows_per_second(folder / "loader"),
+        "loader_rows_per_second": loader_speeds,
         "plain_captions_per_second": round(captions / plain, 1),
         "plain_vs_padded": round(padded / plain, 2),
         "plain_share_of_peak_flops": round(flops / plain / peak, 3),
