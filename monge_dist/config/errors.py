@@ -16,7 +16,7 @@ class MongeError(Exception):
 
 # Each pattern takes a whole run of text whether or not it holds a credential, so that no text is read twice.
 _FROM_THE_HOST_ON = re.compile(r"(?<=://)(?:(?!://)\S)*+")
-_UP_TO_THE_QUERY = re.compile(r"(https?)?://[^\s?\"]*+(\?(?:[^\s'\"]|'(?=\w))*+)?")
+_UP_TO_THE_QUERY = re.compile(r"(https?)?://[^\s?\"]*+(\?(?:(?![;:,] )[^\s'\"]|'(?=\w))*+)?")
 _UP_TO_THE_HOST = re.compile(r"[\w.%+-]++(:(?!//|:)(?:(?!://)[^\s@])*+(@(?=\S)(?:[^\s/@]*+@)*+)?)?")
 
 

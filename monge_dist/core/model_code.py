@@ -18,8 +18,10 @@ def no_model_code() -> Iterator[None]:
     """transformers has no switch for these, and open_clip passes none on to it."""
     with (
         environment(_TENSORS_ALONE),
-        patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0),  # or it asks on standard input
-        patch("transformers.integrations.hub_kernels.get_kernel", _refuse_kernel),  # a config's attn_implementation
+        # Or it asks on standard input whether to run the model's code.
+        patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0, create=True),
+        # A config's attn_implementation may name a kernel on the hub.
+        patch("transformers.integrations.hub_kernels.get_kernel", _refuse_kernel, create=True),
     ):
         yield
 

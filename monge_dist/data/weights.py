@@ -30,7 +30,7 @@ class Weights:
         try:
             for file in self.files():
                 _check_whole(file)
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
+        except (OSError, ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
             if not self.fetch:
                 raise MongeError(f"cannot use {self.name}: {_first_line(error)}") from error
             where = f" into {cache_folder()}" if self.on_hub else ""

@@ -45,7 +45,8 @@ class Examiner:
         if not (mismatch := self.watch.judge(networks["map"]).error) < self.watch.tolerance:
             raise MongeError(
                 f"the map does not carry the source onto the target: mismatch {mismatch:.2g}, and a collapsed map has "
-                "0.4. Give it more time, or check that a map can exist: the source must be as rich as the target"
+                "0.4. Give it more time in a new --out, or check that a map can exist: "
+                "the source must be as rich as the target"
             )
         x, y = self.held_out
         mapped = self._map(networks["map"], x)
