@@ -51,10 +51,10 @@ def test_field_is_obeyed_or_refused_by_every_kind_of_input(tmp_path):
 
 
 def test_several_captions_do_not_repeat_a_photo_that_is_used_alone(tmp_path):
-    folder = pack(tmp_path / "set", {"0.jpg": "a", "0.txt": "one\ntwo", "../texts.txt": "other"})
-    counts = {".txt file is not read": 1}
-    assert read_input(folder, pixels=8) == ([("a", "")], counts)
-    assert read_input(folder, captions=tmp_path / "texts.txt", unpaired=True) == ([("", "other"), ("a", "")], counts)
+    folder = pack(tmp_path / "set", {"0.jpg": "a", "0.txt": "one\ntwo", "texts.txt": "other"})
+    assert read_input(folder, pixels=8) == ([("a", "")], {".txt file is not read": 2})
+    apart = read_input(folder, captions=folder / "texts.txt", unpaired=True)
+    assert apart == ([("", "other"), ("a", "")], {".txt file is not read": 1})
 
 
 @pytest.mark.parametrize(

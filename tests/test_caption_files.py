@@ -13,6 +13,7 @@ from monge_dist.data.captions import read_captions
 from monge_dist.data.sources import caption_tables
 from monge_dist.data.storage import Location
 from tests.caption_sets import TABLES, UNQUOTED_TABLES, as_parquet, pack, pairs, read_input
+from tests.support import tiny
 
 WORDS = ["dog", "text", "image", "caption", "长城", "é", "12", "1,000", "it's", "a,b", ",", '"hi"', '32"', "[x]", "\\"]
 SEPARATORS = [";", "|", "\t", "\n"]
@@ -58,6 +59,8 @@ def test_a_plain_list_stays_a_list(tmp_path_factory, lines):
         ),
         ("ids.txt", "0\ta dog\n1\ta cat\n", ["a dog", "a cat"]),
         ("ids.csv", "0,a dog\n1,a cat\n", ["a dog", "a cat"]),
+        ("numbered.txt", '0,a dog\n1,"a cat, in"\n', ["a dog", "a cat, in"]),
+        ("amounts.txt", "1,000 dogs\n2,500 cats\n", ["1,000 dogs", "2,500 cats"]),
         ("index.txt", ",prompt\n0,a dog\n1,a cat\n", ["a dog", "a cat"]),
         ("one.csv", 'Prompt\n"a dog, out"\na cat, in\n"two\nlines"\n', ["a dog, out", "a cat, in", "two\nlines"]),
         ("bare.csv", '"a dog, out"\na cat\n', ["a dog, out", "a cat"]),
@@ -82,6 +85,8 @@ def test_captions_alone(tmp_path, name, content, expected):
             "no column such as caption or text, but 'image', 'label'",
         ),
         ("two.tsv", "a dog\tein Hund\na cat\teine Katze\n", "no header that tells"),
+        ("ragged.csv", "x1,a dog\nx2,a cat, in\n", "no header that tells"),
+        ("broken.jsonl", '{"text": "a dog"}\n\n{"text": }\n', "in line 3"),
         ("commas.csv", "image,caption\n0.jpg,a dog, out\n", "quote captions"),
         ("open.csv", 'image,caption\n0.jpg,"a dog\n1.jpg,a 32" screen"\n', "is not closed"),
         ("gap.csv", "image,caption\n0.jpg,a dog\n1.jpg,\n", "row 2 has 0 captions"),
@@ -154,6 +159,18 @@ def test_lists_in_an_embedding_folders_metadata_give_no_repr(tmp_path):
     rows, skipped = read_input(tmp_path)
     assert rows == [("", "a dog")]
     assert skipped == {"caption is not the first of its row of embeddings": 1, ".md file is not read": 1}
+
+
+def test_apply_reads_a_table_of_captions_as_it_reads_their_list(cli, id_shards, tmp_path):
+    cli("train", "products", "--out", tmp_path / "run", *tiny(id_shards, "train.steps=1"))
+    photos = {"0.jpg": ["a dog, out", "a pet"], "1.jpg": ["a cat"]}
+    files = {name: TABLES[name](photos) for name in ("commas.txt", "quoted.csv", "coco.json")}
+    outputs = []
+    for name in pack(tmp_path / "in", files | {"list.txt": "a dog, out\na pet\na cat"}).iterdir():
+        assert "3 rows" in cli("apply", tmp_path / "run", name, "--out", out := tmp_path / f"{name.stem}.npy")
+        outputs.append(np.load(out))
+    assert len(outputs) == 4
+    assert (np.array(outputs) == outputs[0]).all()
 
 
 def test_real_captions_stay_a_list(real_data):

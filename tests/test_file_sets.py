@@ -47,7 +47,7 @@ BESIDE = [
     ),
     ({"captions.txt": "image,caption\na.jpg,one\n", "a.txt": "x"}, ["one"], {".txt file is not read": 1}),
     ({"metadata.json": '{"version": 1}'}, [""], {".json file is not read": 1}),
-    ({"t.csv": "image,caption\n"}, [""], {".csv file is not read; give a caption table as --captions": 1}),
+    ({"t.csv": "image,caption\n"}, [""], {".csv file is not read": 1}),
 ]
 
 
@@ -122,7 +122,7 @@ def test_tars_keep_their_own_captions_beside_a_list_of_downloads(tmp_path):
     pack(tmp_path, {"00000_stats.json": "{}"})
     assert read_input(tmp_path) == read_input(tmp_path / "*") == ([("a", "one")], {})
     pack(tmp_path, {"metadata.csv": "url,caption\nhttp://x.test/0.jpg,other\n"})
-    assert read_input(tmp_path) == ([("a", "one")], {".csv file is not read; give a caption table as --captions": 1})
+    assert read_input(tmp_path) == ([("a", "one")], {".csv file is not read": 1})
 
 
 @pytest.mark.parametrize(

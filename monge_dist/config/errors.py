@@ -48,8 +48,9 @@ def _without_query(found: re.Match[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Captions and file names can hold what a terminal would obey."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    """Captions and file names can hold what a terminal would obey, or cannot show."""
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 def describe(error: Exception) -> str:

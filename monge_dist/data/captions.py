@@ -1,6 +1,7 @@
 """Captions without their images: a list, one on each line, or a table's column."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 from monge_dist.config.errors import MongeError
@@ -8,7 +9,7 @@ from monge_dist.data.sources.caption_tables import CaptionFile
 from monge_dist.data.sources.unit import Tally
 from monge_dist.data.storage import Location
 
-_CHUNK_ROWS = 2048
+_CHUNK_ROWS, _TELLING_ROWS = 2048, 32
 
 
 def read_captions(location: Location, column: str | None = None, skipped: Tally | None = None) -> Iterator[list[str]]:
@@ -28,6 +29,15 @@ def read_captions(location: Location, column: str | None = None, skipped: Tally 
     rest = captions()
     while chunk := list(islice(rest, _CHUNK_ROWS)):
         yield chunk
+
+
+def starts_with_captions(location: Location) -> bool:
+    """As against numbers, or anything unreadable."""
+    with suppress(MongeError):
+        rows = islice(CaptionFile.at(location).rows(needs_names=False), _TELLING_ROWS)
+        text = "".join(caption for _, own in rows for caption in own)
+        return sum(map(str.isalpha, text)) > sum(map(str.isdigit, text))
+    return False
 
 
 def count_captions(location: Location, column: str | None = None, skipped: Tally | None = None) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.hardware import default_device
-from monge_dist.data.captions import count_captions, read_captions
+from monge_dist.data.captions import count_captions, read_captions, starts_with_captions
 from monge_dist.data.manifest import MANIFEST_NAME
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.storage import Location
@@ -20,6 +20,7 @@ from monge_dist.networks.building import MapDescription
 from monge_dist.tasks.text_to_image.captions import CaptionReader, stored_token_width
 
 _PIECE_ROWS = {"cpu": 2048, "cuda": 65536}  # on a CPU, few enough for the activations to stay in its cache
+_CAPTION_TABLES = (".csv", ".tsv", ".json", ".jsonl")
 
 Mapped = tuple[Iterator[torch.Tensor], list[str] | None]
 """The outputs in chunks, and the columns' names."""
@@ -29,7 +30,7 @@ Mapped = tuple[Iterator[torch.Tensor], list[str] | None]
 def apply(transport: nn.Module, description: MapDescription, source: str, out: str, *_: object) -> str:
     write, location = table_writer(Location.of(out)), Location.of(source)
     dtype = np.dtype(np.float64 if description.needs_fp64 else np.float32)
-    if location.suffix == ".txt" and _holds_captions(location, description):
+    if _holds_captions(location, description):
         chunks, names = _map_captions(transport, description, location)
     elif not location.is_file() and (location / MANIFEST_NAME).exists():
         chunks, names = _map_shards(transport, description, ShardSet(source))
@@ -50,6 +51,8 @@ def apply(transport: nn.Module, description: MapDescription, source: str, out: s
 def _holds_captions(file: Location, description: MapDescription) -> bool:
     """As against a table of numbers."""
     if description.task != "text_to_image" and description.clip is None:
+        return False
+    if file.suffix != ".txt" and not (file.suffix in _CAPTION_TABLES and starts_with_captions(file)):
         return False
     with suppress(MongeError):
         sheet = open_sheet(file)

@@ -19,7 +19,8 @@ _MOST_UNITS_SEARCHED = 16
 def input_units(spec: BuildSpec) -> list[Unit]:
     unwanted = [*TEXT_SIDE, "image"] if spec.pixels else ["tokens"] * (spec.tokens in ("ids", "none"))
     table = spec.captions if spec.inputs and not spec.unpaired else None
-    units = find_units(spec.inputs, Reading.of(spec.fields, TEXT_SIDE if spec.unpaired else unwanted), table)
+    sides = list(filter(None, [spec.captions, spec.text_emb]))
+    units = find_units(spec.inputs, Reading.of(spec.fields, TEXT_SIDE if spec.unpaired else unwanted), table, sides)
     reading, empty_rows = Reading.of(spec.fields, unwanted), Tally()
     in_order = bool(spec.text_emb) or not spec.unpaired
     texts = (
@@ -60,14 +61,14 @@ def glimpse_of(spec: BuildSpec, units: Sequence[Unit]) -> Glimpse:
             glimpse.look_at([unit] * (not glimpse.has(*fields)))
         if not glimpse.has(*fields):
             raise MongeError(
-                f"--field {field}={getattr(spec.fields, field)} fits nothing at the start of the input; "
-                f"it names a file's ending, a key in a sample's JSON file or a column{_causes(glimpse)}"
+                f"{field}={getattr(spec.fields, field)} fits nothing at the start of the input; "
+                f"--field and data.fields name a file's ending, a JSON key or a column{_causes(glimpse)}"
             )
     glimpse.look_at(given)
     if given and not spec.pixels and not any(_is_paired(rows) for unit in given for rows in unit.chunks(Tally())):
         raise MongeError(
             "--test has no images with captions, and --captions is for INPUT alone; "
-            "put its table into its folder as captions.csv, .json or the like"
+            "name a folder that holds its images and their table, as captions.csv, captions.json or the like"
         )
     return glimpse
 

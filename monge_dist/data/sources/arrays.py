@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -61,11 +61,13 @@ class Side:
 
 def array_units(sides: Sequence[Side]) -> Iterator[Unit]:
     """The sides are paired by row."""
-    if len({side.rows for side in sides}) > 1:
-        raise MongeError(
-            f"{sides[0].location} has {sides[0].rows} rows and {sides[1].location} has {sides[1].rows}; "
-            "pairs need equal numbers, and two independent sets need --unpaired"
-        )
+    for first_side, side in pairwise(sides):
+        if first_side.rows != side.rows:
+            advice = ", and two independent sets need --unpaired" * (side.field == "image")
+            raise MongeError(
+                f"{first_side.location} has {first_side.rows} rows and {side.location} has {side.rows}; "
+                f"pairs need equal numbers{advice}"
+            )
     count = _UNIT_CHUNKS_OF_CAPTIONS if sides[0].field == "caption" else _UNIT_CHUNKS
     identity = " ".join(f"{side.field} {side.location} {stamp(side.location.info())}" for side in sides)
     for first in range(0, -(-sides[0].rows // _CHUNK_ROWS), count):

@@ -25,8 +25,10 @@ from monge_dist.data.tables.dialect import DELIMITERS, find_delimiter
 
 Cells = list[str]
 _FIRST_LINES, _MOST_TITLE_LINES, _MOST_LINES_IN_A_CELL = 60, 20, 200
+_MOST_COLUMNS = 4096
 _ONE_COLUMN = "\0"  # a delimiter that no text holds
 _NAME_THEN_CAPTION = re.compile(r"\s*([^\s:]*+):?\s+(.*)", re.DOTALL)
+_NUMBERED = re.compile(r"\d+\W[^\d\s]")
 _MISSING = {"nan", "NaN", "NA", "N/A", "#N/A", "NULL", "None", "<NA>"}  # as spreadsheets, R and pandas write it
 
 
@@ -65,7 +67,11 @@ class TextTable:
         found = []
         for delimiter, rows in splits.items():
             for number, cells in enumerate(rows[:_MOST_TITLE_LINES]):
-                if len(cells) < 2 or any(map(_is_file, cells)) or not caption_columns(cells, self.caption):
+                if (
+                    not 2 <= len(cells) <= _MOST_COLUMNS
+                    or any(map(_is_file, cells))
+                    or not caption_columns(cells, self.caption)
+                ):
                     continue
                 below = rows[number + 1 :]
                 is_regular = _mostly(len(cells).__eq__, list(map(len, below)))
@@ -90,8 +96,9 @@ class TextTable:
 
     def _with_ids(self, splits: dict[str, list[Cells]]) -> _Layout | None:
         for delimiter, rows in splits.items():
+            is_numbered = all(_NUMBERED.match(delimiter.join(cells[:2])) and cells[0].isdigit() for cells in rows[1:])
             may_be_table = self.is_named_as_table or self.needs_names or delimiter in "\t|"
-            if may_be_table and len(set(map(len, rows))) == 1 and len(rows) > 1:
+            if len(rows) > 1 and (is_numbered or (may_be_table and len(set(map(len, rows))) == 1)):
                 start = int(not any(map(_is_id, rows[0])))
                 if layout := self._named_by_content(delimiter, rows, start, _is_id):
                     return layout
@@ -100,6 +107,8 @@ class TextTable:
     def _named_by_content(
         self, delimiter: str, rows: list[Cells], start: int, is_name: Callable[[str], bool]
     ) -> _Layout | None:
+        if len(rows[start]) > _MOST_COLUMNS:
+            raise MongeError(f"{self.origin} has more columns than the limit of {_MOST_COLUMNS:,}")
         columns = [[cells[n].strip() for cells in rows[start:] if n < len(cells)] for n in range(len(rows[start]))]
         named = [n for n, column in enumerate(columns) if sum(map(is_name, column)) > 0.6 * len(rows[start:])]
         texts = [
@@ -127,8 +136,8 @@ class TextTable:
         if not self.is_named_as_table:
             return None
         for delimiter, rows in splits.items():
-            is_typed_as_prose = delimiter != "\t" and all(cell[:1] == " " for cells in rows for cell in cells[1:])
-            if len(set(map(len, rows))) == 1 and not is_typed_as_prose:
+            is_split = [any(delimiter == "\t" or cell[:1] not in " " for cell in cells[1:]) for cells in rows]
+            if _mostly(bool, is_split):  # prose has a space after its commas
                 raise self._ambiguous(delimiter)
         return _Layout(_ONE_COLUMN, ["caption"], 0)
 

@@ -106,10 +106,12 @@ class CaptionFile:
             return
         with self._text() as text:
             start = text.read(MOST_LINE_CHARACTERS).lstrip()
-        if "\0" in start:
-            raise UnicodeError
         if _is_json_lines(start, self.suffix):
-            yield from map(as_record, map(json.loads, filter(str.strip, self._lines(MOST_JSON_LINE_CHARACTERS))))
+            for number, line in enumerate(self._lines(MOST_JSON_LINE_CHARACTERS), start=1):
+                try:
+                    yield from [as_record(json.loads(line))] if line.strip() else []
+                except json.JSONDecodeError as error:
+                    raise ValueError(f"{error.msg} in line {number}") from error
         elif self.suffix in (".json", ".jsonl") or _START_OF_JSON.match(start):
             yield from records_in(self._document(start), self.caption, needs_names)
         else:
@@ -125,7 +127,7 @@ class CaptionFile:
                 if len(line) > most and not line.endswith("\n"):
                     raise MongeError(f"{self.origin}: line {number} is longer than the limit of {most:,} characters")
                 if "\0" in line:
-                    raise MongeError(f"{self.origin} is damaged: line {number} holds a zero byte")
+                    raise MongeError(f"{self.origin} is not UTF-8 text, or is damaged: line {number} holds a zero byte")
                 yield line
 
     def _document(self, start: str) -> Any:

@@ -25,8 +25,11 @@ from monge_dist.data.storage import Location, expand
 _OF_IMG2DATASET = re.compile(r"(\d+)(\.parquet|_stats\.json)")
 
 
-def find_units(patterns: Sequence[str], reading: Reading, caption_table: str | None = None) -> list[Unit]:
-    search, places = _Search(reading), expand(patterns)
+def find_units(
+    patterns: Sequence[str], reading: Reading, caption_table: str | None = None, read_elsewhere: Sequence[str] = ()
+) -> list[Unit]:
+    """Files that are `read_elsewhere` may lie in the input, and are not counted as unread."""
+    search, places = _Search(reading, set(map(Location.of, read_elsewhere))), expand(patterns)
     if caption_table:
         units = search.with_tables(places, [Location.of(caption_table)])
     else:
@@ -55,6 +58,7 @@ class _Place(NamedTuple):
 @dataclass
 class _Search:
     reading: Reading
+    read_elsewhere: set[Location]
     skipped: Tally = field(default_factory=Tally)
 
     def of_input(self, place: Location) -> list[Unit]:
@@ -120,6 +124,9 @@ class _Search:
         if holds_shards(folder, files):
             return {}, [], above
         skipped.update(own)
+        for file in self.read_elsewhere:
+            if file.parent == folder:
+                files.pop(file.name, None)
         parts = {*folders, *(name.partition(".")[0] for name in files if name.lower().endswith(TAR_EXTENSIONS))}
         return {name: file for name, file in files.items() if _described_by(name) not in parts}, folders, above | {real}
 
@@ -136,11 +143,12 @@ class _Search:
         return any(kind.endswith(own) for kind in first_kinds(tar, self.reading))
 
     def _with_found_tables(self, folder: Location, path: str, names: list[str]) -> list[Unit]:
-        trial = _Search(self.reading)
+        trial = _Search(self.reading, set(self.read_elsewhere))
         try:
             units = trial.with_tables([folder], [folder / name for name in names], path)
         except NoCaptionTable:
-            if may_be_passed_over(names[0], {n for p in trial._below(folder, "") for n in p.files}, self.reading):
+            below = {name for place in trial._below(folder, "") for name in place.files}
+            if may_be_passed_over(names[0], below, self.reading):
                 return []
             raise
         self.skipped.update(trial.skipped)
@@ -149,13 +157,14 @@ class _Search:
     def with_tables(
         self, roots: Sequence[Location], tables: list[Location], path: str = "", is_picked: bool = False
     ) -> list[Unit]:
-        places = [(root, place) for root in roots for place in self._with_photos(root, tables)]
+        self.read_elsewhere.update(tables)
+        places = [(root, place) for root in roots for place in self._with_photos(root)]
         photos = [(root, place, name) for root, place in places for name in place.files if is_photo(name)]
         if not photos:
-            raise NoCaptionTable(
-                f"{roots[0]} holds no image files for {tables[0]} to name; "
-                "name their folder or archive as INPUT, and the table as --captions"
-            )
+            advice = "give the images' folder as INPUT, and this file as --captions"
+            if tables[0].parent != roots[0]:
+                advice = "other input brings its own captions, so leave out --captions"
+            raise NoCaptionTable(f"{roots[0]} holds no image files for {tables[0]} to name; {advice}")
         files = [CaptionFile.at(table, self.reading.caption, self.reading.image) for table in tables]
         captions = iter(match_captions(files, [_path_for_tables(*photo) for photo in photos], self.skipped))
         units = []
@@ -164,15 +173,11 @@ class _Search:
             units += self._units(place._replace(path=path + place.path), listed, is_picked)
         return units
 
-    def _with_photos(self, root: Location, tables: list[Location]) -> list[_Place]:
+    def _with_photos(self, root: Location) -> list[_Place]:
         """Its folders, and where they have no photos, its archives."""
         if root.is_file():
             return [] if root.suffix == ".parquet" or is_photo(root.name) else [self._archive(root, "")]
         places = list(self._below(root, ""))
-        for place in places:
-            for table in tables:
-                if table.parent == place.location:
-                    place.files.pop(table.name, None)
         if not any(is_photo(name) for place in places for name in place.files):
             for folder in places.copy():
                 names = [name for name in folder.files if name.lower().endswith((".zip", *TAR_EXTENSIONS))]

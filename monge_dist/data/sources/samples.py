@@ -97,8 +97,7 @@ def group(files: Iterable[File], reading: Reading, listed: Listed, in_tar: bool,
 def count_unread(name: str, skipped: Tally) -> None:
     extension = posixpath.splitext(name)[1].lower()
     kind = f"{extension} file" if re.fullmatch(r"\.[a-z][a-z0-9]{0,10}", extension) else "file of no known kind"
-    is_table = extension in (".csv", ".tsv", ".jsonl", ".parquet", ".token")
-    skipped[f"{kind} is not read" + "; give a caption table as --captions" * is_table] += 1
+    skipped[f"{kind} is not read"] += 1
 
 
 def _by_stem(files: Iterable[File], reading: Reading, listed: Listed, skipped: Tally) -> dict[str, Members]:
