@@ -31,7 +31,7 @@ class Examiner:
             target.side.sample[: MismatchWatch.ROWS].to(device),
         )
         self.target_sample = target.side.sample
-        self.omissions = [f"The {side.samples.account}." for side in (source, target) if side.samples.left_out]
+        self.omissions = [f"Read as the {side.samples.account}." for side in (source, target) if side.samples.left_out]
         first_map = deepcopy(solver.networks["map"]).to(device)
         self.watch = MismatchWatch(self._mapped_by, self.cost.view(self.checked[1]), first_map)
 
