@@ -167,7 +167,8 @@ def test_apply_reads_a_table_of_captions_as_it_reads_their_list(cli, id_shards, 
     files = {name: TABLES[name](photos) for name in ("commas.txt", "quoted.csv", "coco.json")}
     outputs = []
     for name in pack(tmp_path / "in", files | {"list.txt": "a dog, out\na pet\na cat"}).iterdir():
-        assert "3 rows" in cli("apply", tmp_path / "run", name, "--out", out := tmp_path / f"{name.stem}.npy")
+        out = tmp_path / f"{name.stem}.npy"
+        assert "3 rows" in cli("apply", tmp_path / "run", name, "--out", out)
         outputs.append(np.load(out))
     assert len(outputs) == 4
     assert (np.array(outputs) == outputs[0]).all()

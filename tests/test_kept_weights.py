@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
 import monge_dist
 from monge_dist.core.protocols import Verdict
+from monge_dist.evaluation.metrics import PairedScorer
 from monge_dist.evaluation.two_sample import mismatch_verdict, two_sample_test
 from monge_dist.training.keeper import Keeper
 from monge_dist.training.loop import Trainer
-from tests.support import read, tiny
+from tests.support import tiny
 
 
 def test_the_mismatchs_terms_give_its_value_and_its_standard_error():
@@ -31,20 +31,52 @@ def test_later_weights_are_kept_within_the_leeway_of_the_best():
     assert kept == [0, 1, 2, 2, 4]
 
 
+def after_each_round(monkeypatch, change):
+    """`change` gets the averaged map and the step."""
+    after_round = Trainer._after_round
+
+    def changing(trainer, *arguments):
+        change(trainer.average.network["map"], trainer.step)
+        after_round(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "_after_round", changing)
+
+
 @pytest.fixture
-def wrecked_from(monkeypatch):
-    """From a step on, the averaged map is shifted a little: too little to count as a divergence."""
+def train_wrecked(cli, shards, tmp_path, monkeypatch):
+    """From a step on, the map's output is shifted: clearly, but too little to count as a divergence."""
 
-    def wreck(step, by):
-        after_round = Trainer._after_round
+    def train(first):
+        after_each_round(monkeypatch, lambda transport, step: transport.network[-1].bias.fill_(0.4 * (step >= first)))
+        settings = tiny(shards, "map.kind=mlp", "train.steps=10", "map.lr=1e-5")
+        return cli("train", "products", "--out", tmp_path, *settings)
 
-        def shifting(trainer, *arguments):
-            if trainer.step >= step:
-                for weight in trainer.average.network["map"].parameters():
-                    weight.detach().add_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)), alpha=by)
-            after_round(trainer, *arguments)
+    return train
 
-        monkeypatch.setattr(Trainer, "_after_round", shifting)
-        monkeypatch.setattr(Trainer, "_recover", lambda *_: pytest.fail("the wreck must be a mild one"))
 
-    return wreck
+def test_a_text_run_exports_the_weights_from_before_it_went_wrong(train_wrecked, tmp_path):
+    output = train_wrecked(7)
+    assert "keeping the weights of step 6" in output
+    assert "went back" not in output
+    assert not monge_dist.load(tmp_path).network[-1].bias.any()
+
+
+def test_a_run_that_only_got_worse_exports_its_closed_form_start_and_says_so(train_wrecked, tmp_path):
+    assert "warning: training only made the map worse" in train_wrecked(1)
+    assert monge_dist.load(tmp_path).network[-1].bias.abs().max() < 0.01
+
+
+def test_a_run_that_only_got_worse_and_has_no_such_start_exports_nothing(cli, tmp_path, monkeypatch):
+    after_each_round(monkeypatch, lambda transport, _: [weight.fill_(3) for weight in transport.parameters()])
+    assert "only made the map worse" in cli("train", "gradient_field", "--out", tmp_path, "train.steps=10", fails=True)
+    assert not (tmp_path / "map.safetensors").exists()
+
+
+def test_too_high_a_rate_leaves_no_map_worse_than_the_gaussian_one(cli, real_data, tmp_path):
+    folder = real_data / "clip-products"
+    sides = ["--text-emb", folder / "train_text.npy", "--image-emb", folder / "train_image.npy"]
+    cli("shards", "build", *sides, "--unpaired", "--out", tmp_path / "shards")
+    settings = [f"data.shards={tmp_path / 'shards'}", "engine.kind=single", "potential.lr=0.05", "train.steps=150"]
+    cli("train", "embeddings", "--out", tmp_path / "run", *settings)
+    texts, images = (torch.from_numpy(np.load(folder / f"test_{side}.npy")).float() for side in ("text", "image"))
+    assert PairedScorer(images)(monge_dist.load(tmp_path / "run")(texts))["energy"].value < 0.0012

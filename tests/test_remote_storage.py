@@ -10,7 +10,6 @@ import threading
 import fsspec
 import pytest
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
-from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 from werkzeug.test import run_wsgi_app
 
@@ -24,7 +23,8 @@ class FlakyStore:
     """While `failing`, one request in five gets an error, a dropped connection, or half of its content."""
 
     def __init__(self):
-        self.app, self.failing, self.faults, self.requests = create_backend_app("s3"), False, 0, 0
+        moto = pytest.importorskip("moto.moto_server.werkzeug_app")
+        self.app, self.failing, self.faults, self.requests = moto.create_backend_app("s3"), False, 0, 0
         self.random = random.Random(0)
 
     def __call__(self, environ, respond):

@@ -71,4 +71,6 @@ class MismatchWatch:
         """The map is broken if it is much worse than it started."""
         verdict = mismatch_verdict(self.mapped_by(transport), self.target)
         is_sound = verdict.error < self.tolerance + 1.5 * self.first
-        return replace(verdict, fault=None if is_sound else f"the map has left the target (mismatch {verdict.error:.2g})")
+        return replace(
+            verdict, fault=None if is_sound else f"the map has left the target (mismatch {verdict.error:.2g})"
+        )
