@@ -128,7 +128,7 @@ def evaluate(
     from monge_dist.run.folder import RunFolder
 
     files = {"evaluate.text_emb": text_emb, "evaluate.image_emb": image_emb}
-    options = _stated({"decoder.name": decoder, "cost.name": cost} | files)
+    options = _stated({"decoder.name": decoder, "cost.name": cost, **files})
     evaluate.evaluate(RunFolder(run), parse_overrides(overrides or []) | options, nproc)
 
 

@@ -36,11 +36,10 @@ def assignments(site: Site) -> Iterator[Line]:
     for name, value in site.variables().items():
         carrier = None if is_harmless_variable(name, value) else f"{_CARRIER}VARIABLE_{name}"
         yield Line(f"environment.{name}", f"export {name}={for_shell(value)}", carrier, name)
-    for number, (word, name) in enumerate(zip(site.container.options, _option_names(site), strict=True), 1):
-        if name:
-            yield Line(
-                f"word {number} of container.options", f"{name}={for_shell(word)}", _CARRIER + name.upper(), name
-            )
+    for number, (word, option) in enumerate(zip(site.container.options, _option_names(site), strict=True), 1):
+        if option:
+            key = f"word {number} of container.options"
+            yield Line(key, f"{option}={for_shell(word)}", _CARRIER + option.upper(), option)
 
 
 def container_options(site: Site) -> list[str]:

@@ -22,7 +22,7 @@ class PairedScorer:
         self.true = functional.normalize(true.float())
         # A photo with several captions is one candidate.
         _, firsts, owners = np.unique(vector_hashes(self.true.cpu().numpy()), return_index=True, return_inverse=True)
-        self.candidates, self.owners = self.true[firsts], torch.from_numpy(owners).to(true.device)
+        self.candidates, self.owners = self.true[torch.from_numpy(firsts)], torch.from_numpy(owners).to(true.device)
         self.sample = torch.randperm(len(true), generator=torch.Generator().manual_seed(0))[:MOST_COMPARED_ROWS]
         sampled, neighbours = self.true[self.sample], min(_NEIGHBOURS, len(self.sample) - 1)
         found = [(d.sum(dim=1), d.topk(neighbours + 1, largest=False)[0][:, -1]) for d in _distances(sampled, sampled)]

@@ -20,7 +20,8 @@ def jobs_file(folder: RunFolder) -> Path:
 
 def submitted_jobs(folder: RunFolder) -> dict[str, str]:
     advice = "see with squeue that no job of this run is queued, and remove it"
-    return dict(read_record(Location.of(jobs_file(folder)), Jobs, advice) or {})
+    jobs = read_record(Location.of(jobs_file(folder)), Jobs, advice)
+    return {str(name): job for name, job in (jobs or {}).items()}
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:

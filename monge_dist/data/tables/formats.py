@@ -24,8 +24,13 @@ from monge_dist.data.tables.table import Table
 
 Url = str | os.PathLike[str] | Location
 
-_READERS = {".npy": open_npy, ".npz": open_npz, ".safetensors": open_safetensors, ".parquet": open_parquet}
-_READERS |= dict.fromkeys((".csv", ".tsv", ".txt", ".tab", ".dat"), open_csv)
+_READERS: dict[str, Callable[[Location, list[str]], Sheet]] = {
+    ".npy": open_npy,
+    ".npz": open_npz,
+    ".safetensors": open_safetensors,
+    ".parquet": open_parquet,
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".tab", ".dat"), open_csv),
+}
 _WRITERS: dict[str, Callable] = {
     ".npy": write_npy,
     ".safetensors": write_safetensors,
