@@ -63,7 +63,7 @@ def test_a_frozen_rank_is_named_and_ends_the_job(endless):
     ranks = sorted(psutil.Process(job.pid).children(), key=lambda rank: rank.environ()["RANK"])
     ranks[1].suspend()
     errors = job.communicate(timeout=60)[1]
-    assert (job.returncode, errors.count("\n")) == (1, 1)
+    assert (job.returncode, errors.count("\n")) == (1, 1), errors
     assert "no progress for 15 s (engine.timeout): rank 1 on " in errors
 
 

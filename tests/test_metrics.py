@@ -85,11 +85,11 @@ def test_the_pixel_rule_reads_every_shape_and_nothing_else():
     assert read_picture(Image.new("RGB", (48, 48), "white")) is None
 
 
-def test_text_stays_text_in_the_report(tmp_path):
+def test_text_stays_text_in_the_report():
     text = "<script>alert(1)</script>"
     figure = Figure("f", text, Image.new("RGB", (2, 2)))
-    Report(text, {"ours": {"cosine": Estimate(1)}}, [figure], [text], {"fact": text}, {"fid": text}).write(tmp_path)
-    page = (tmp_path / "report.html").read_text()
+    report = Report(text, {"ours": {"cosine": Estimate(1)}}, [figure], [text], {"fact": text}, {"fid": text})
+    page = report.files()["report.html"].decode()
     assert "<script>" not in page
     assert page.count("&lt;script&gt;") == 6
 

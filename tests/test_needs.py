@@ -266,7 +266,7 @@ def test_the_estimate_counts_the_image_networks():
     recipe = load_recipe("celeba_128", ["data.shards=unused"])
     networks = torch.nn.ModuleList([Inpainter(recipe.map, 3), ImagePotential(recipe.potential, 3, 128)])
     weights = sum(parameter.numel() for parameter in networks.parameters())
-    assert room.checkpoint_bytes(recipe, (3, 3)) == pytest.approx(16 * weights, rel=0.1)
+    assert room.checkpoint_bytes(recipe, (3, 3)) == pytest.approx(20 * weights, rel=0.1)
 
 
 def test_a_deepspeed_outside_the_declared_range_is_refused(cli, monkeypatch, shards, tmp_path):

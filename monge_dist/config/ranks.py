@@ -65,7 +65,8 @@ def run_and_exit(program: Callable[[], object]) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGUSR1) if launched_ranks() else ():
         signal.signal(number, signal.SIG_IGN)  # a scheduler's late warning must not change the exit code
     gc.collect()
-    gc.freeze()  # or the shutdown walks all of torch's objects several times more
+    if "triton" not in sys.modules:  # it would report its frozen objects as leaks
+        gc.freeze()  # or the shutdown walks all of torch's objects several times more
     sys.exit(code)
 
 

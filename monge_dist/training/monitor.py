@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,13 @@ _SECONDS_BETWEEN_NOTES = 2
 _SPEED = "speed/samples_per_second"
 _SHOWN = ("map/cost", "held_out/cosine", "held_out/energy", "held_out/hole_psnr", "data/skipped_shards", _SPEED)
 _LOGGED = ("map/lr", "potential/lr", "map/gradient_norm", "potential/gradient_norm")  # too many for the bar
+
+
+class _Bar(tqdm):
+    pass
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which a killed rank leaks with a warning
 
 
 class Monitor:
@@ -56,7 +64,7 @@ class RunMonitor(Monitor):
 
             # Points past the checkpoint belong to an attempt that was lost.
             self.writer = SummaryWriter(str(self.curves), purge_step=step + 1, flush_secs=10)
-        self.bar = tqdm(
+        self.bar = _Bar(
             total=1,
             initial=progress,
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
@@ -103,7 +111,7 @@ class RunMonitor(Monitor):
 
     def say(self, message: str) -> None:
         with suppress(OSError):
-            tqdm.write(message)
+            _Bar.write(message)
             sys.stdout.flush()
 
     def close(self) -> None:

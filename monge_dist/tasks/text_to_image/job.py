@@ -74,8 +74,6 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
         recipe.train.seed,
         CaptionReader(description, device, shards.manifest),
     )
-    if "token_ids" in reader.fields:
-        reader.encoder  # noqa: B018  # loaded now, since a compiled loss could not
     texts, images = direction_moments(shards)
     transport = build_standard_map(description)
     transport.source.match(texts)
@@ -83,6 +81,8 @@ def build_job(recipe: TextToImageRecipe, shards: ShardSet, share: BatchShare, de
     potential = StandardPotential(vector_network(recipe.potential, width, 1), width, on_sphere=True)
     start = cosine_start(texts, images, recipe.start.shrink or max(map(embedding_shrink, (texts, images))))
     begin_at(start, transport, potential, warm=recipe.start.kind == "gaussian")
+    if "token_ids" in reader.fields:
+        reader.encoder  # noqa: B018  # loaded now, since a compiled loss could not
 
     noise = PositionNoise(width, (seed, 2), device)
 
