@@ -17,7 +17,7 @@ from benchmarks.harness import data_parser
 from monge_dist.config.build import BuildSpec
 from monge_dist.core.ragged import concatenate
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.run.build import plan_build
+from monge_dist.launch.build import plan_build
 
 PHOTOS, CAPTIONS, BARE_CAPTIONS = 256, 1024, 128
 

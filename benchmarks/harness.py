@@ -27,10 +27,10 @@ def data_parser(description: str) -> argparse.ArgumentParser:
 def trainer_for(name: str, overrides: Sequence[str]) -> Iterator["Trainer"]:
     from monge_dist.config.loading import load_recipe
     from monge_dist.engines.world import join_world
-    from monge_dist.run.folder import RunFolder
-    from monge_dist.run.plan import RunPlan
-    from monge_dist.run.preflight import open_inputs
-    from monge_dist.run.session import open_trainer
+    from monge_dist.launch.folder import RunFolder
+    from monge_dist.launch.plan import RunPlan
+    from monge_dist.launch.preflight import open_inputs
+    from monge_dist.launch.session import open_trainer
 
     recipe = load_recipe(name, overrides)
     with TemporaryDirectory() as scratch, join_world(recipe.engine) as world:

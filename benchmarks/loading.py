@@ -152,7 +152,7 @@ def training_shares(shards: object) -> dict[str, float]:
         waited = trainer.tally.waited / seconds
 
         started = time.perf_counter()
-        trainer._save(trainer.checkpoints, trainer._judge(offer=False))
+        trainer._save(trainer.checkpoints, trainer._validate(offer=False))
         trainer.checkpoints.finish_saving()
         saving = (time.perf_counter() - started) / (seconds / rounds * trainer.recipe.checkpoint.every)
     return {"data_wait_share": round(waited, 4), "saving_share": round(saving, 4)}

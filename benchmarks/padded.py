@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from monge_dist.core.points import Captions
-from monge_dist.networks.attention import sequence_places
-from monge_dist.networks.transformer import TokenTransformer
+from monge_dist.nn.attention import sequence_places
+from monge_dist.nn.transformer import TokenTransformer
 
 
 class PaddedTransformer(nn.Module):

@@ -16,9 +16,9 @@ from benchmarks.harness import data_parser, trainer_for
 from monge_dist.config.build import BuildSpec
 from monge_dist.config.loading import load_recipe
 from monge_dist.config.scaling import LEAST_STEPS, raised_rates, settings_for_gpus
-from monge_dist.evaluation.estimates import values_of
-from monge_dist.evaluation.metrics import PairedScorer
-from monge_dist.run.build import build
+from monge_dist.launch.build import build
+from monge_dist.metrics.estimates import values_of
+from monge_dist.metrics.paired import PairedScorer
 
 GOOD_COSINE, GOOD_ENERGY = 0.875, 0.001
 PUBLISHED = "start.kind=none data.noise=0 data.target_noise=0 map.updates=10 map.lr=1e-4 potential.lr=1e-4 "

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import synthetic
 from benchmarks.harness import PROGRAM, timed, trainer_for
-from monge_dist.run.launcher import launch
+from monge_dist.launch.launcher import launch
 
 
 def _time_rounds(overrides: list[str], result: Path) -> bool:

@@ -32,7 +32,7 @@ from monge_dist.core.costs import cosine
 from monge_dist.core.layout import Layout
 from monge_dist.core.points import Captions
 from monge_dist.data.batches import to_tensor, transfer
-from monge_dist.tasks.text_to_image.captions import lay_out
+from monge_dist.distributions.captions import lay_out
 from monge_dist.training.loop import Trainer
 from monge_dist.training.tally import Tally
 

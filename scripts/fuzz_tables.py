@@ -38,7 +38,7 @@ def _read(file: Path, content: bytes) -> np.ndarray | MongeError:
         if file.name not in str(error) or len(str(error)) > _MOST_MESSAGE_LENGTH:
             raise
         return error
-    assert values.shape == (table.count_rows(), table.width)
+    assert values.shape == (table.count_rows(), table.dim)
     assert np.isfinite(values).all()
     return values
 
@@ -62,6 +62,8 @@ def as_written(folder: Path, random: Random) -> str:
     if isinstance(found := _read(folder / "table.csv", table.content), MongeError):
         assert _DOUBT.search(str(found)), (found, table.content[:300])
         return "in doubt"
+    if table.names is None and table.values[0].tolist() == list(range(table.values.shape[1])):
+        return "as pandas's header"
     assert found.tolist() == table.values.tolist(), table.content[:300]
     assert table.names in (None, open_table(folder / "table.csv").names), table.content[:300]
     return "read"

@@ -10,8 +10,8 @@ from monge_dist.core.ragged import Rows
 from monge_dist.data.photos import to_thumbnail
 from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.storage import Location
-from monge_dist.evaluation.shapes import COLOURS, SHAPES, draw
-from monge_dist.networks.clip import ClipEncoder, identify_clip
+from monge_dist.metrics.shapes import COLOURS, SHAPES, draw
+from monge_dist.nn.clip import ClipEncoder, identify_clip
 from scripts.train_decoder import train_decoder
 
 ASSETS = PACKAGE_FOLDER / "demo_assets"

@@ -19,7 +19,7 @@ from monge_dist.data.photos import decode_photo
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.sources.discovery import find_units
 from monge_dist.data.sources.samples import Reading
-from monge_dist.networks.small_decoder import SmallDecoder
+from monge_dist.nn.small_decoder import SmallDecoder
 
 SIDE = 48
 CHANNELS = (48, 64)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from monge_dist.config.build import BuildSpec
-from monge_dist.run.build_inputs import glimpse_of, input_units
+from monge_dist.launch.build_inputs import glimpse_of, input_units
 from tests.support import write_tar
 
 

@@ -66,7 +66,7 @@ def id_shards(tmp_path_factory, tiny_clip):
     import numpy as np
 
     from monge_dist.config.build import BuildSpec
-    from monge_dist.run.build import build
+    from monge_dist.launch.build import build
 
     folder = tmp_path_factory.mktemp("ids")
     (folder / "captions.txt").write_text("\n".join(f"{'very ' * (n % 9)}fine thing {n}" for n in range(60)))
@@ -79,7 +79,7 @@ def id_shards(tmp_path_factory, tiny_clip):
 @pytest.fixture(scope="session")
 def openai_clip():
     from monge_dist import MongeError
-    from monge_dist.networks.clip import ClipEncoder, identify_clip
+    from monge_dist.nn.clip import ClipEncoder, identify_clip
 
     try:
         return ClipEncoder(identify_clip("ViT-B-32-quickgelu", "openai"))

@@ -14,10 +14,10 @@ from benchmarks.overhead import syncs_per_round
 from monge_dist.config.loading import load_recipe
 from monge_dist.config.specs import EngineSpec
 from monge_dist.engines.world import join_world
-from monge_dist.run.folder import RunFolder
-from monge_dist.run.plan import RunPlan
-from monge_dist.run.preflight import open_inputs
-from monge_dist.run.session import open_trainer
+from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.plan import RunPlan
+from monge_dist.launch.preflight import open_inputs
+from monge_dist.launch.session import open_trainer
 
 
 def poison_one_update(trainer, world):

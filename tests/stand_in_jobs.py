@@ -14,10 +14,10 @@ import torch
 
 from monge_dist.config.loading import load_recipe
 from monge_dist.engines.world import World
-from monge_dist.run import session
-from monge_dist.run.folder import RunFolder
-from monge_dist.run.plan import RunPlan
-from monge_dist.run.preflight import open_inputs
+from monge_dist.launch import session
+from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.plan import RunPlan
+from monge_dist.launch.preflight import open_inputs
 from tests import stand_in
 
 
@@ -36,9 +36,12 @@ def run_job(job, path):
         rounds.append(stand_in.counts.copy())
         return trainer.step + 1 == job.get("stop_at")
 
-    with session.open_trainer(plan, World(stand_in.DEVICE)) as (trainer, built), redirect_stdout(StringIO()) as output:
+    with (
+        session.open_trainer(plan, World(stand_in.DEVICE)) as (trainer, validator),
+        redirect_stdout(StringIO()) as output,
+    ):
         if trainer.run(should_stop):
-            session._finish(plan, trainer, built)
+            session._finish(plan, trainer, validator)
         held = bytes_on_device() - before
     spent = [later - earlier for earlier, later in pairwise(rounds)]
     return {
@@ -47,7 +50,7 @@ def run_job(job, path):
         "transfers": [count["transfers"] for count in spent],
         "graphs": stand_in.Recorder.graphs,
         "bytes": held,
-        "weight_bytes": sum(p.nbytes for network in built.task.networks.values() for p in network.parameters()),
+        "weight_bytes": sum(p.nbytes for network in trainer.task.networks.values() for p in network.parameters()),
     }
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.planted import l2_uvp
 from monge_dist.config.loading import flatten
 from monge_dist.config.ranks import loopback_environment
 from monge_dist.core.ragged import concatenate
@@ -27,6 +28,19 @@ def tiny(shards, *overrides):
     """Overrides that make `launch/products.toml` take milliseconds a round."""
     sizes = "map.width=24 map.head_width=8 map.updates=2 potential.width=16 train.batch=33 train.steps=4"
     return [f"data.shards={shards}", *sizes.split(), "engine.kind=auto", "engine.precision=fp32", *overrides]
+
+
+def normal(rows, dim, seed=0):
+    return np.random.default_rng(seed).standard_normal((rows, dim))
+
+
+def bend(x):
+    """The gradient of a convex function, so it is the Monge map onto its own image. A linear map errs by 7 %."""
+    return x + 2 * np.tanh(2 * x) * (np.arange(x.shape[1]) % 2 == 0)
+
+
+def error(transport, x, true):
+    return l2_uvp(transport(x).double(), torch.as_tensor(true))
 
 
 def run_process(*command, timeout=240, check=True, **options):

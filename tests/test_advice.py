@@ -7,9 +7,9 @@ import pytest
 
 from monge_dist import MongeError
 from monge_dist.config.loading import load_recipe
-from monge_dist.networks.small_decoder import SmallDecoder
-from monge_dist.run import needs
-from monge_dist.run.folder import RunFolder
+from monge_dist.launch import needs
+from monge_dist.launch.folder import RunFolder
+from monge_dist.nn.small_decoder import SmallDecoder
 from tests.support import tiny
 
 

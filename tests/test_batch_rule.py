@@ -7,7 +7,7 @@ import pytest
 
 from monge_dist.config.loading import load_recipe, stated_values
 from monge_dist.config.scaling import LEAST_STEPS, settings_for_gpus
-from monge_dist.run.folder import RunFolder
+from monge_dist.launch.folder import RunFolder
 from tests.support import tiny
 
 
@@ -46,10 +46,10 @@ def train_on(cli, shards, recipe_file, tmp_path, monkeypatch):
         return True
 
     def train(gpus, *overrides):
-        monkeypatch.setattr("monge_dist.run.train.gpu_count", lambda *_: gpus)
-        monkeypatch.setattr("monge_dist.run.launcher.gpu_count", lambda *_: gpus)
-        monkeypatch.setattr("monge_dist.run.train.train_here", leave_checkpoint)
-        monkeypatch.setattr("monge_dist.run.train.launch", lambda work, *_, **__: work())
+        monkeypatch.setattr("monge_dist.launch.train.gpu_count", lambda *_: gpus)
+        monkeypatch.setattr("monge_dist.launch.launcher.gpu_count", lambda *_: gpus)
+        monkeypatch.setattr("monge_dist.launch.train.train_here", leave_checkpoint)
+        monkeypatch.setattr("monge_dist.launch.train.launch", lambda work, *_, **__: work())
         cli("train", recipe_file, "--out", tmp_path / "run", "--nproc", gpus or 2, f"data.shards={shards}", *overrides)
         saved = RunFolder(tmp_path / "run").read_recipe()
         return saved.train.batch, saved.train.steps, saved.map.lr
@@ -76,7 +76,7 @@ def test_a_run_that_began_at_the_recipes_batch_stays_there(train_on):
 def test_submit_says_what_it_chose_and_the_job_does_not_choose_again(cli, shards, tmp_path, monkeypatch):
     words = [word for word in tiny(shards) if not word.startswith("train.")]
     said = []
-    monkeypatch.setattr("monge_dist.run.sizing.print", lambda text, file: said.append(text), raising=False)
+    monkeypatch.setattr("monge_dist.launch.sizing.print", lambda text, file: said.append(text), raising=False)
     script = cli("submit", "cc3m", *words, "--site", "gpu8", "--nodes", 4, "--out", tmp_path / "run", "--dry-run")
     assert "for 32 GPUs" in said[0]
     assert "train.batch=7200 train.steps=2652" in said[0]

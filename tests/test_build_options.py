@@ -89,7 +89,7 @@ def test_tokens_decides_over_stored_encodings_too(cli, tmp_path, tokens, kept):
         tmp_path / "a.tar", {f"{n}.{f}.npy": npy(random.normal(size=s)) for n in range(6) for f, s in shapes.items()}
     )
     cli("shards", "build", tar, "--out", tmp_path / "out", *(["--tokens", tokens] if tokens else []))
-    assert set(ShardSet(str(tmp_path / "out")).manifest.widths) == {"text", "image"} | kept
+    assert set(ShardSet(str(tmp_path / "out")).manifest.dims) == {"text", "image"} | kept
 
 
 def test_a_stopped_build_is_not_reused_for_another_field(cli, tmp_path, tiny_clip):

@@ -9,7 +9,7 @@ from monge_dist.config.build import BuildSpec
 from monge_dist.config.choices import choices_of
 from monge_dist.config.loading import keys_of, load_recipe, parse, parse_overrides
 from monge_dist.config.site import load_site
-from monge_dist.networks.clip import identify_clip
+from monge_dist.nn.clip import identify_clip
 
 
 def test_a_recipe_is_the_same_in_capitals():

@@ -14,7 +14,7 @@ from monge_dist import MongeError
 from monge_dist.data.samples import Samples
 from monge_dist.data.tables import open_embeddings, open_sheet
 from monge_dist.data.tables.coordinates import as_fitted
-from monge_dist.evaluation.atoms import has_distant_atoms
+from monge_dist.metrics.atoms import has_distant_atoms
 from tests.support import read
 
 ROWS = 200
@@ -146,7 +146,7 @@ def test_an_older_map_reads_the_id_that_it_was_trained_with(tmp_path):
     with pytest.raises(MongeError, match="has 16 columns, and the map takes 17"):
         as_fitted(sheet, None, [], 17)
     named = open_sheet(saved(tmp_path / "t.csv", {"Unnamed: 0": COUNT} | AB))
-    assert as_fitted(named, ["Unnamed: 0", "a", "b"], None, 3).width == 3
+    assert as_fitted(named, ["Unnamed: 0", "a", "b"], None, 3).dim == 3
 
 
 @pytest.mark.parametrize(

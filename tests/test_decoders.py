@@ -11,29 +11,24 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional
 
 from monge_dist import MongeError
+from monge_dist.apps.text_to_image.pictures import DecodedPictures
 from monge_dist.config.clip import ClipId
-from monge_dist.config.specs import DecoderSpec, EvaluateSpec, NetworkSpec
+from monge_dist.config.specs import DecoderSpec, EvaluateSpec
 from monge_dist.core.hardware import default_device
 from monge_dist.data.decoder_files import DecoderFiles
-from monge_dist.evaluation.image_metrics import ImageJudge
-from monge_dist.networks.building import MapDescription
-from monge_dist.networks.clip import ClipEncoder, identify_clip
-from monge_dist.tasks.text_to_image.pictures import DecodedPictures
+from monge_dist.metrics.image_metrics import ImageScorer
+from monge_dist.nn.clip import ClipEncoder, identify_clip
 from tests import tiny_pipelines
 from tests.support import ON_CPU, PROGRAM, encoded, photo, run_process, tiny, write_tar
 
 CPU = torch.device("cpu")
 
 
-def describe(clip, width=tiny_pipelines.WIDTH):
-    return MapDescription(network=NetworkSpec(), source_width=width, target_width=width, on_sphere=True, clip=clip)
-
-
 @pytest.mark.parametrize("family", ["stable_unclip", "kandinsky_2_1", "kandinsky_2_2"])
 def test_a_decoder_draws_what_its_pipeline_does(tmp_path, tiny_clip, family):
     pipeline, clip = tiny_pipelines.saved(getattr(tiny_pipelines, family), tmp_path), identify_clip(tiny_clip, None)
     spec = DecoderSpec(name=str(tmp_path), steps=2, guidance=3, size=16, batch=2)
-    pictures = DecodedPictures(spec, describe(clip), CPU)
+    pictures = DecodedPictures(spec, clip, tiny_pipelines.WIDTH, CPU)
     embeddings = 2 * torch.randn(3, tiny_pipelines.WIDTH, generator=torch.Generator().manual_seed(0))
     extra = {} if family == "kandinsky_2_2" else {"prompt": [""]}
     if family != "stable_unclip":
@@ -135,7 +130,7 @@ def test_fid_runs_on_a_given_file_of_weights_and_on_nothing_else(tmp_path):
         )
     torch.save({"code": os.getcwd}, tmp_path / "code.pth")
     judge, refusing = (
-        ImageJudge(EvaluateSpec(inception=str(tmp_path / name), dinov2=str(tmp_path / "absent")), CPU)
+        ImageScorer(EvaluateSpec(inception=str(tmp_path / name), dinov2=str(tmp_path / "absent")), CPU)
         for name in ("w.pth", "code.pth")
     )
     assert judge.features([photo(0), photo(1)])["inception"].shape == (2, 2048)
@@ -154,6 +149,6 @@ def test_real_weights_draw_a_photo_back_from_its_embedding():
         return torch.from_numpy(encoder.encode_images([encoder.prepare_image(image)])).float()
 
     own = embed(Image.open(get_sample_data("grace_hopper.jpg")))
-    pictures = DecodedPictures(DecoderSpec(name=name), describe(files.clip, files.width), default_device())
+    pictures = DecodedPictures(DecoderSpec(name=name), files.clip, files.dim, default_device())
     for embedding in (own, functional.normalize(own)):
         assert float(functional.cosine_similarity(embed(next(pictures(embedding, [0]))), own)) > 0.6

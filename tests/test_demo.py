@@ -7,7 +7,7 @@ from PIL import Image
 
 from monge_dist.core.ragged import concatenate
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.evaluation.shapes import read_picture, shows
+from monge_dist.metrics.shapes import read_picture, shows
 from tests.support import ROOT, run_process
 
 pytestmark = pytest.mark.xdist_group("demo")

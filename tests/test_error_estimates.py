@@ -3,10 +3,10 @@ import torch
 
 from monge_dist.core import costs
 from monge_dist.core.gaussian import CanonicalCoordinates, Gaussian, monge_matrix
-from monge_dist.core.protocols import Verdict
-from monge_dist.evaluation.duality import Game
-from monge_dist.evaluation.two_sample import two_sample_test
-from monge_dist.training.keeper import Keeper
+from monge_dist.core.protocols import Validation
+from monge_dist.metrics.duality import DualPair
+from monge_dist.metrics.two_sample import two_sample_test
+from monge_dist.training.best_weights import BestWeights
 
 
 def positive_definite(width, roughness):
@@ -28,7 +28,7 @@ def test_gaps_match_their_closed_forms_on_gaussians(width):
     def closed_form(matrix):
         return float(((matrix - a) @ inverse @ (matrix - a)).trace() + shift @ inverse @ shift) / 2
 
-    gaps = Game(costs.quadratic, potential, x, x @ m, other @ b).gaps()
+    gaps = DualPair(costs.quadratic, potential, x, x @ m, other @ b).gaps()
     assert gaps.map_gap == pytest.approx(closed_form(m), rel=0.1)
     assert gaps.potential_gap == pytest.approx(closed_form(b), rel=0.1)
     assert float(((m - b) @ inverse @ (m - b)).trace()) ** 0.5 <= 1.5 * gaps.bound
@@ -46,7 +46,10 @@ def test_canonical_coordinates_keep_inner_products_and_make_the_gaussian_map_the
     torch.manual_seed(0)
     source, target = (Gaussian(torch.zeros(5), positive_definite(5, 2), 1000) for _ in range(2))
     found = CanonicalCoordinates.of(source, target, shrink=0)
-    torch.testing.assert_close(found.cost_unit * found.encode_source @ found.encode_target.T, torch.eye(5).double())
+    torch.testing.assert_close(
+        found.decode_target.norm() / found.encode_source.norm() * found.encode_source @ found.encode_target.T,
+        torch.eye(5).double(),
+    )
     torch.testing.assert_close(
         found.encode_source @ found.decode_target, monge_matrix(source.covariance, target.covariance)
     )
@@ -66,10 +69,10 @@ def test_geodesic_is_the_arc_and_has_a_gradient_at_equal_and_opposite_points():
 
 def test_the_keeper_prefers_later_weights_until_they_are_significantly_worse():
     torch.manual_seed(0)
-    keeper, network, rows, noise = Keeper(), torch.nn.Linear(1, 1), torch.randn(400), torch.randn(400)
+    keeper, network, rows, noise = BestWeights(), torch.nn.Linear(1, 1), torch.randn(400), torch.randn(400)
     noise -= noise.mean()
     kept = []
     for step, change in enumerate([1, 0, 0.05 + noise, 0.5 + noise, -1]):
-        keeper.offer(network, Verdict.of_terms([rows + change]), step)
+        keeper.offer(network, Validation.of_terms([rows + change]), step)
         kept.append(keeper.step)
     assert kept == [0, 1, 2, 2, 4]

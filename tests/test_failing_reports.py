@@ -9,8 +9,8 @@ import torch
 
 import monge_dist
 from monge_dist import MongeError
-from monge_dist.evaluation.baselines import kernel_map
-from monge_dist.tasks.text_to_image.showing import failing_together
+from monge_dist.apps.text_to_image.showing import failing_together
+from monge_dist.metrics.baselines import kernel_map
 from tests.support import tiny
 from tests.test_other_tasks import files, overrides  # noqa: F401
 
@@ -40,7 +40,7 @@ def test_the_kernel_map_weighs_repeated_rows():
 
 def test_text_to_image(cli, shards, tmp_path, monkeypatch):
     cli("train", "products", "--out", tmp_path, *tiny(shards))
-    module = "monge_dist.run.reports.text_to_image"
+    module = "monge_dist.apps.text_to_image.report"
     for name in ("kernel_map", "paired_prior_outputs", "charts.principal_plane", "Gallery"):
         monkeypatch.setattr(f"{module}.{name}", fail)
     monkeypatch.setattr(f"{module}.gaussian_map", lambda *given: given[-1] * torch.nan)
@@ -53,10 +53,10 @@ def test_text_to_image(cli, shards, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("task", "module", "broken", "failed"),
     [
-        ("lighting", "tasks.lighting.report", ["gaussian_map", "picture_grid"], ["linear", "the figure grid"]),
-        ("inpainting", "tasks.inpainting.report", ["_biharmonic", "picture_grid"], ["biharmonic", "the figure grid"]),
-        ("population", "tasks.population.report", ["ot.emd2", "_draw"], ["exact", "the figure world"]),
-        ("gradient_field", "run.reports.gradient_field", ["_train", "_error_maps"], ["icnn", "the figure errors"]),
+        ("lighting", "apps.lighting.report", ["gaussian_map", "picture_grid"], ["linear", "the figure grid"]),
+        ("inpainting", "apps.inpainting.report", ["_biharmonic", "picture_grid"], ["biharmonic", "the figure grid"]),
+        ("population", "apps.population.report", ["ot.emd2", "_draw"], ["exact", "the figure world"]),
+        ("gradient_field", "apps.gradient_field.report", ["_train", "_error_maps"], ["icnn", "the figure errors"]),
     ],
 )
 def test_the_other_tasks(cli, files, tmp_path, monkeypatch, task, module, broken, failed):  # noqa: F811
@@ -68,9 +68,9 @@ def test_the_other_tasks(cli, files, tmp_path, monkeypatch, task, module, broken
 
 
 def test_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("monge_dist.evaluation.scatter.draw_map", fail)
+    monkeypatch.setattr("monge_dist.metrics.scatter.draw_map", fail)
     monge_dist.fit(*np.random.default_rng(0).normal(size=(2, 300, 2)), out=tmp_path, settings={"train.steps": 2})
-    assert report_of(tmp_path, "the figure")["diagnosis"]
+    assert report_of(tmp_path, "the figure map")["diagnosis"]
 
 
 def test_a_rank_gives_up_the_pictures_when_another_does():

@@ -18,10 +18,10 @@ from monge_dist.config.scaling import LR_EXPONENT
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 from monge_dist.data.stream import BatchShare, BlockStream
 from monge_dist.engines.world import World
-from monge_dist.run.folder import RunFolder
-from monge_dist.run.plan import RunPlan
-from monge_dist.run.preflight import open_inputs
-from monge_dist.run.session import open_trainer
+from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.plan import RunPlan
+from monge_dist.launch.preflight import open_inputs
+from monge_dist.launch.session import open_trainer
 from scripts.kill_and_resume import survives
 from tests.support import ON_CPU, PROGRAM, run_process, tiny, wait_for
 
@@ -67,12 +67,12 @@ def test_a_frozen_rank_is_named_and_ends_the_job(endless):
     assert "no progress for 15 s (engine.timeout): rank 1 on " in errors
 
 
-def test_the_roll_call_tells_a_stuck_rank_from_those_that_wait(monkeypatch):
-    from monge_dist.engines import roll_call
+def test_the_watchdog_tells_a_stuck_rank_from_those_that_wait(monkeypatch):
+    from monge_dist.engines import watchdog
 
-    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 3)
+    monkeypatch.setattr(watchdog, "ANSWER_SECONDS", 3)
     store = torch.distributed.HashStore()
-    calls = [roll_call.RollCall(store, rank, 3, timeout=600) for rank in range(3)]
+    calls = [watchdog.Watchdog(store, rank, 3, timeout=600) for rank in range(3)]
     calls[0].reached = calls[2].reached = 1
     assert calls[0].find_culprits().startswith("rank 1 on ")
     assert calls[2].find_culprits().endswith(" is stuck")
@@ -114,8 +114,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, tmp_path):
 def test_the_best_checkpoint_outlives_the_pruning_and_loads_as_a_map(shards, tmp_path):
     recipe, folder = load_recipe("products", tiny(shards, "train.steps=6", "checkpoint.every=1")), RunFolder(tmp_path)
     with open_trainer(RunPlan(recipe, folder, open_inputs(recipe, folder)), World(torch.device("cpu"))) as (trainer, _):
-        judge = trainer.task.judge
-        trainer.task = replace(trainer.task, judge=lambda nets: replace(judge(nets), error=abs(trainer.step - 2)))
+        validate = trainer.task.validate
+        trainer.task = replace(trainer.task, validate=lambda nets: replace(validate(nets), error=abs(trainer.step - 2)))
         trainer.run()
     kept = folder.checkpoints(None).newest_first()
     assert [step for step, _ in kept] == [6, 5, 2]

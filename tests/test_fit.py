@@ -1,9 +1,11 @@
+import itertools
 import json
 import subprocess
 
 import numpy as np
 import pytest
 import torch
+from scipy.special import ndtr
 from torch.nn import functional
 
 import monge_dist
@@ -14,23 +16,11 @@ from monge_dist.config.loading import override
 from monge_dist.core.costs import shadow
 from monge_dist.data.examples import example_rows
 from monge_dist.data.samples import Samples
-from tests.support import ON_CPU, PROGRAM, run_process
+from monge_dist.training.schedule import lr_factor
+from tests.support import ON_CPU, PROGRAM, bend, error, normal, run_process
 
-SHORT = {"train.steps": 30}
+SHORT, ENOUGH = {"train.steps": 30}, {"train.steps": 200}
 OTHER_SIZES = {"map.width": 96, "map.lr": 1e-3, "train.batch": 64}
-
-
-def normal(rows, width, seed=0):
-    return np.random.default_rng(seed).standard_normal((rows, width))
-
-
-def bend(x):
-    """The gradient of a convex function, so it is the Monge map onto its own image."""
-    return x + 2 * np.tanh(2 * x) * (np.arange(x.shape[1]) % 2 == 0)
-
-
-def error(transport, x, true):
-    return l2_uvp(transport(x).double(), torch.as_tensor(true))
 
 
 def test_finds_a_nonlinear_map_and_estimates_its_error():
@@ -63,11 +53,15 @@ def test_scale_and_offset_change_nothing(scale, offset, cost):
 
 
 def test_columns_of_unequal_scale_keep_the_optimal_map():
-    """Standardising each column would give another map here, with an error of 45."""
+    """Standardising each column would give another map here."""
     matrix, scales = np.array([[1, 0.8], [0.8, 1]]), np.array([10, 1])
-    x = normal(20_000, 2) * scales
-    transport = monge_dist.fit(x, normal(20_000, 2, 1) * scales @ matrix, settings=SHORT)
-    assert error(transport, x, x @ matrix) < 0.5
+
+    def true(z):
+        return z * scales @ matrix + (bend(z) - z) * scales
+
+    z = normal(20_000, 2)
+    transport = monge_dist.fit(z * scales, true(normal(20_000, 2, 1)), settings=ENOUGH)
+    assert error(transport, z * scales, true(z)) < 0.5
 
 
 def test_a_tiny_column_is_learned_as_well_as_a_large_one():
@@ -82,22 +76,23 @@ def test_constant_and_duplicated_columns_and_repeated_rows(cost):
     def widen(values):
         return np.tile(np.column_stack([values, values[:, 0], np.full(len(values), 0.1)]), (3, 1))
 
-    x = widen(normal(500, 2))
-    mapped = monge_dist.fit(x, widen(2 * normal(500, 2, 1)), cost, settings=SHORT)(x).numpy()
+    x = normal(3000, 2)
+    mapped = monge_dist.fit(widen(x), widen(bend(normal(3000, 2, 1))), cost, settings=ENOUGH)(widen(x)).numpy()
     assert mapped[:, 3] == pytest.approx(0.1)
-    assert l2_uvp(torch.tensor(mapped[:, :3]), torch.tensor(2 * x[:, :3])) < 5
+    assert l2_uvp(torch.tensor(mapped[:, :3]), torch.tensor(widen(bend(x))[:, :3])) < 2
 
 
-def test_weights_tilt_a_side():
-    x, y = normal(20_000, 1), normal(20_000, 1, 1)
-    transport = monge_dist.fit(x, y, target_weights=np.exp(y[:, 0]), settings=SHORT)
-    assert error(transport, x, x + 1) < 1
+def test_weights_shape_a_side():
+    x, y = normal(20_000, 1), np.random.default_rng(1).uniform(0, 1, (20_000, 1))
+    transport = monge_dist.fit(x, y, target_weights=y[:, 0] ** 2, settings=ENOUGH)
+    assert error(transport, x, ndtr(x) ** (1 / 3)) < 1
 
 
 def test_a_cost_that_rewards_distance_crosses_to_the_far_side():
     x, y = example_rows("outer_annulus"), example_rows("inner_annulus")
-    transport = monge_dist.fit(x, y, "inverse_square", settings={"train.steps": 60})
+    transport = monge_dist.fit(x, y, "inverse_square", settings=ENOUGH)
     assert functional.cosine_similarity(transport(x), torch.tensor(x)).mean() < -0.95
+    assert float(transport(x).norm(dim=1).std()) == pytest.approx(np.linalg.norm(y, axis=1).std(), rel=0.2)
     assert "do not hold" in transport.report["notes"][-1]
 
 
@@ -109,20 +104,22 @@ def test_caps_keep_their_meridians_and_reach_the_optimal_cost():
     assert transport.report["transport_cost"] == pytest.approx(optimal, rel=0.02)
 
 
-def test_a_users_cost_between_widths_on_two_ranks():
+def test_a_users_cost_between_dimensions_on_two_ranks():
     if torch.cuda.device_count() == 1:
         pytest.skip("two ranks need two GPUs, or none")
-    x, y = normal(5000, 3), 3 * normal(5000, 2, 1)
-    transport = monge_dist.fit(x, y, lambda a, b: shadow(a.flip(1), b), nproc=2, settings=SHORT)
-    assert error(transport, x, 3 * x[:, :0:-1]) < 2
+    x, y = normal(5000, 3), bend(normal(5000, 2, 1))
+    transport = monge_dist.fit(x, y, lambda a, b: shadow(a.flip(1), b), nproc=2, settings=ENOUGH)
+    assert error(transport, x, bend(x[:, :0:-1])) < 2
     assert "differ in dimension" in transport.report["notes"][-1]
 
 
-def test_recovers_from_divergence(tmp_path, capsys):
+def test_recovers_from_divergence_and_goes_on_learning(tmp_path, capsys, monkeypatch):
+    rates = (1000 * (20 <= step < 25) + 1 for step in itertools.count())
+    monkeypatch.setattr("monge_dist.training.loop.lr_factor", lambda *where: next(rates) * lr_factor(*where))
     x = normal(5000, 2)
-    transport = monge_dist.fit(x, bend(normal(5000, 2, 1)), out=tmp_path, settings={"map.lr": 3, "train.steps": 300})
+    transport = monge_dist.fit(x, bend(normal(5000, 2, 1)), out=tmp_path, settings={"train.steps": 300})
     assert "went back to the last good state" in capsys.readouterr().out
-    assert error(transport, x, bend(x)) < 8  # the Gaussian map's error
+    assert error(transport, x, bend(x)) < 1
 
 
 def test_a_map_that_cannot_exist_is_no_success(tmp_path):
@@ -147,13 +144,13 @@ def with_value(value):
         (normal(5, 3), "quadratic", "has 5 rows"),
         (np.ones((100, 3)), "quadratic", "the same point"),
         (np.array([["a", "b"]]), "quadratic", "only real numbers"),
-        (normal(100, 4), "quadratic", "needs equal widths.* 4 and 3"),
+        (normal(100, 4), "quadratic", "needs equal dimensions.* 4 and 3"),
         (normal(100, 3), "quadratc", "did you mean quadratic"),
         (normal(100, 3), "no_such_module:cost", "cannot import"),
         (normal(100, 3), lambda x, y: (x - y).square().mean(), r"returned shape \(\)"),
         (normal(100, 3), lambda x, y: (x - y).detach().sum(dim=1), "has no gradient"),
         (normal(100, 3), lambda x, y: (x - y).sum(dim=1).sqrt(), "not finite"),
-        (normal(100, 4), lambda x, y: (x - y).sum(dim=1), "failed on .* tensors of widths 4 and 3"),
+        (normal(100, 4), lambda x, y: (x - y).sum(dim=1), "failed on .* tensors of dimensions 4 and 3"),
     ],
 )
 def test_bad_input_is_named(source, cost, message):
@@ -224,7 +221,7 @@ def test_plain_numbers_inside_a_users_launcher_and_without_gradients(monkeypatch
     with torch.no_grad():
         transport = monge_dist.fit(x, 3 + normal(5000, 1, 1)[:, 0], settings=SHORT)
     assert transport(x[:5]).tolist() == pytest.approx(x[:5] + 3, abs=0.15)
-    with pytest.raises(MongeError, match="width 1"):
+    with pytest.raises(MongeError, match="dimension 1"):
         transport(normal(4, 2))
 
 
@@ -256,13 +253,18 @@ def test_a_ranks_fault_reaches_the_caller_with_a_cost_from_the_working_folder(tm
 def test_a_run_keeps_its_sizes_when_the_rules_change(tmp_path, monkeypatch, capsys):
     sides = normal(500, 2), normal(500, 2, 1)
     monge_dist.fit(*sides, out=tmp_path, settings=SHORT)
-    monkeypatch.setattr("monge_dist.run.fit.fit_defaults", lambda *rules: override(fit_defaults(*rules), OTHER_SIZES))
+    monkeypatch.setattr(
+        "monge_dist.launch.fit.fit_defaults", lambda *rules: override(fit_defaults(*rules), OTHER_SIZES)
+    )
     monge_dist.fit(*sides, out=tmp_path, settings={"train.steps": 40})
     assert "resumed from step 30" in capsys.readouterr().out
 
 
 def test_a_cost_that_flattens_starts_from_minima(tmp_path, capsys):
-    """In one dimension every convex cost has the monotone map. This one bends least where the points move most."""
+    """In one dimension every convex cost has the monotone map. This one bends least where the points move most.
+
+    The start is the answer here: what is tested is that training stays with it.
+    """
     x, y = normal(2000, 1), 1 + 3 * normal(2000, 1, 1)
     transport = monge_dist.fit(x, y, "pnorm", out=tmp_path, settings={"cost.p": 1.5})
     assert "went back" not in capsys.readouterr().out

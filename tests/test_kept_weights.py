@@ -5,29 +5,31 @@ import pytest
 import torch
 
 import monge_dist
-from monge_dist.core.protocols import Verdict
-from monge_dist.evaluation.metrics import PairedScorer
-from monge_dist.evaluation.two_sample import mismatch_verdict, two_sample_test
-from monge_dist.training.keeper import Keeper
+from monge_dist.core.protocols import Validation
+from monge_dist.metrics.paired import PairedScorer
+from monge_dist.metrics.two_sample import mismatch_validation, two_sample_test
+from monge_dist.training.best_weights import BestWeights
 from monge_dist.training.loop import Trainer
 from tests.support import tiny
 
 
 def test_the_mismatchs_terms_give_its_value_and_its_standard_error():
-    verdicts = []
+    found = []
     for _ in range(200):
         mapped, target = 1.5 * torch.randn(300, 3) + 0.5, torch.randn(300, 3)
-        verdicts.append(mismatch_verdict(mapped, target))
-    assert verdicts[-1].error == pytest.approx(two_sample_test(mapped, target, 0).mismatch, rel=1e-3)
-    predicted = np.mean([sum(float(rows.var()) / 300 for rows in verdict.error_terms) for verdict in verdicts]) ** 0.5
-    assert np.std([verdict.error for verdict in verdicts]) == pytest.approx(predicted, rel=0.25)
+        found.append(mismatch_validation(mapped, target))
+    assert found[-1].error == pytest.approx(two_sample_test(mapped, target, 0).mismatch, rel=1e-3)
+    predicted = (
+        np.mean([sum(float(rows.var()) / 300 for rows in validation.error_terms) for validation in found]) ** 0.5
+    )
+    assert np.std([validation.error for validation in found]) == pytest.approx(predicted, rel=0.25)
 
 
 def test_later_weights_are_kept_within_the_leeway_of_the_best():
-    keeper, kept = Keeper(), []
+    best, kept = BestWeights(), []
     for step, error in enumerate([5, 1, 2.5, 3.5, 2.9]):
-        keeper.offer(torch.nn.Linear(1, 1), Verdict.of_error(error, leeway=2), step)
-        kept.append(keeper.step)
+        best.offer(torch.nn.Linear(1, 1), Validation.of_error(error, leeway=2), step)
+        kept.append(best.step)
     assert kept == [0, 1, 2, 2, 4]
 
 
@@ -58,12 +60,12 @@ def test_a_text_run_exports_the_weights_from_before_it_went_wrong(train_wrecked,
     output = train_wrecked(7)
     assert "keeping the weights of step 6" in output
     assert "went back" not in output
-    assert not monge_dist.load(tmp_path).network[-1].bias.any()
+    assert not monge_dist.load(tmp_path).network.network[-1].bias.any()
 
 
 def test_a_run_that_only_got_worse_exports_its_closed_form_start_and_says_so(train_wrecked, tmp_path):
     assert "warning: training only made the map worse" in train_wrecked(1)
-    assert monge_dist.load(tmp_path).network[-1].bias.abs().max() < 0.01
+    assert monge_dist.load(tmp_path).network.network[-1].bias.abs().max() < 0.01
 
 
 def test_a_run_that_only_got_worse_and_has_no_such_start_exports_nothing(cli, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from monge_dist import MongeError
 from monge_dist.config.ranks import loopback_environment
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import csv_files, open_table
-from monge_dist.run.launcher import launch
+from monge_dist.launch.launcher import launch
 from tests.support import ON_CPU, PROGRAM, last_checkpoint, relative_error, run_process, tiny
 
 

@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from monge_dist.evaluation import metrics
-from monge_dist.evaluation.estimates import Estimate, values_of
-from monge_dist.evaluation.image_metrics import frechet_distance, kernel_distance
-from monge_dist.evaluation.report import Figure, Report
-from monge_dist.evaluation.shapes import COLOURS, SHAPES, draw, read_picture
+from monge_dist.metrics import paired
+from monge_dist.metrics.estimates import Estimate, values_of
+from monge_dist.metrics.image_metrics import frechet_distance, kernel_distance
+from monge_dist.metrics.report import Figure, Report
+from monge_dist.metrics.shapes import COLOURS, SHAPES, draw, read_picture
 
 
 def test_the_energy_distance_between_half_circles_has_its_closed_form_and_an_honest_interval():
@@ -21,14 +21,14 @@ def test_the_energy_distance_between_half_circles_has_its_closed_form_and_an_hon
     # The mean chord is 8 (π − 2) / π² within a half, and 16 / π² across.
     exact = 2 * (16 - 8 * (math.pi - 2)) / math.pi**2
     seeds = range(400)  # enough to know the spread within 4 %
-    found = [metrics.PairedScorer(half_circle(0, seed))(half_circle(1, 400 + seed))["energy"] for seed in seeds]
+    found = [paired.PairedScorer(half_circle(0, seed))(half_circle(1, 400 + seed))["energy"] for seed in seeds]
     assert np.mean([estimate.value for estimate in found]) == pytest.approx(exact, rel=0.01)
     spread = np.std([estimate.value for estimate in found])
     assert np.mean([estimate.margin for estimate in found]) == pytest.approx(1.96 * spread, rel=0.25)
 
 
 def test_scores_follow_their_definitions_in_pieces_of_any_size(monkeypatch):
-    monkeypatch.setattr(metrics, "_PIECE_ENTRIES", 700)
+    monkeypatch.setattr(paired, "_PIECE_ENTRIES", 700)
     true = np.random.default_rng(0).normal(size=(150, 8))
     mapped = 5 * true + 3 * np.random.default_rng(1).normal(size=(150, 8)) + 4
     a, b = (values / np.linalg.norm(values, axis=1, keepdims=True) for values in (mapped, true))
@@ -47,9 +47,7 @@ def test_scores_follow_their_definitions_in_pieces_of_any_size(monkeypatch):
         "precision": inside.any(axis=1).mean(),
         "coverage": inside.any(axis=0).mean(),
     }
-    assert values_of(metrics.PairedScorer(torch.tensor(true))(torch.tensor(mapped))) == pytest.approx(
-        expected, abs=1e-5
-    )
+    assert values_of(paired.PairedScorer(torch.tensor(true))(torch.tensor(mapped))) == pytest.approx(expected, abs=1e-5)
 
 
 def test_many_pairs_never_meet_in_one_matrix(monkeypatch):
@@ -61,17 +59,17 @@ def test_many_pairs_never_meet_in_one_matrix(monkeypatch):
             Largest.entries = max(Largest.entries, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    monkeypatch.setattr(metrics, "MOST_COMPARED_ROWS", 500)
+    monkeypatch.setattr(paired, "MOST_COMPARED_ROWS", 500)
     true = torch.randn(100_000, 8, generator=torch.Generator().manual_seed(0))
     with Largest():
-        assert metrics.PairedScorer(true)(true)["recall_at_1"].value == 1
+        assert paired.PairedScorer(true)(true)["recall_at_1"].value == 1
     assert Largest.entries < 10**7
 
 
 def test_the_frechet_and_sliced_distances_of_a_shift_have_their_closed_forms():
     a, shift = torch.randn(500, 3, generator=torch.Generator().manual_seed(0)), torch.tensor([1.0, 2, 2])
     assert frechet_distance(a + shift, a).value == pytest.approx(9, abs=1e-3)
-    assert metrics.sliced_wasserstein(a + shift, a, 4000) == pytest.approx(3**0.5, rel=0.03)
+    assert paired.sliced_wasserstein(a + shift, a, 4000) == pytest.approx(3**0.5, rel=0.03)
     assert kernel_distance(a + shift, a).value > 100 * abs(kernel_distance(a[:250], a[250:]).value)
 
 
@@ -96,4 +94,4 @@ def test_text_stays_text_in_the_report():
 
 def test_a_photo_with_several_captions_is_one_candidate():
     true = torch.randn(20, 8, generator=torch.Generator().manual_seed(0)).repeat(5, 1)
-    assert metrics.PairedScorer(true)(true)["recall_at_1"].value == 1
+    assert paired.PairedScorer(true)(true)["recall_at_1"].value == 1

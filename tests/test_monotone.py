@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monge_dist
+from monge_dist.apps.gradient_field.training import true_gradient
 from monge_dist.config.specs import MONOTONE_KINDS, NetworkSpec
 from monge_dist.core.gaussian import monge_matrix
 from monge_dist.core.mixture import Mixture
 from monge_dist.data.examples import gaussian_law
-from monge_dist.networks.building import vector_network
-from monge_dist.tasks.gradient_field import true_gradient
+from monge_dist.nn.building import vector_network
 
 CASES = {
     "width": st.integers(1, 6),

@@ -23,8 +23,8 @@ from monge_dist.config.specs import DecoderSpec
 from monge_dist.data import metric_files
 from monge_dist.data.clip_files import clip_weights
 from monge_dist.data.decoder_files import DecoderFiles
-from monge_dist.networks.images import ImagePotential, Inpainter
-from monge_dist.run import needs, room
+from monge_dist.launch import needs, room
+from monge_dist.nn.images import ImagePotential, Inpainter
 from tests import tiny_pipelines
 from tests.support import ON_CPU, PROGRAM, ROOT, encoded, photo, run_process, tiny, write_tar
 

@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from benchmarks.padded import PaddedTransformer
+from monge_dist import Problem, SaddleSolver, SolverSettings
 from monge_dist.config.loading import load_recipe
 from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.costs import cosine
 from monge_dist.core.gaussian import Gaussian, monge_matrix
 from monge_dist.core.layout import Layout
 from monge_dist.core.points import Captions
-from monge_dist.networks.building import vector_network
-from monge_dist.networks.standard import StandardMap, StandardPotential, begin_at, cosine_start
-from monge_dist.networks.transformer import TokenTransformer
+from monge_dist.nn.building import vector_network
+from monge_dist.nn.transformer import TokenTransformer
 
 
 def transformer_and_batch(lengths, layers=2, device="cpu"):
@@ -72,17 +72,14 @@ def test_moments_survive_a_large_offset():
     torch.testing.assert_close(Gaussian.fit((values + 1e8).split(300)).covariance, values.T.cov(correction=0))
 
 
-def test_the_gaussian_start_is_nearly_the_best_reply_to_its_potential():
+def test_the_gaussian_start_nearly_attains_its_potentials_c_transform():
     torch.manual_seed(0)
     x, y = (
         functional.normalize(torch.randn(200) + 0.3 * torch.randn(4000, 200) * (0.3 + torch.rand(200)))
         for _ in range(2)
     )
-    transport = StandardMap(vector_network(NetworkSpec(), 200, 200), 200, 200, on_sphere=True)
-    potential = StandardPotential(vector_network(NetworkSpec(), 200, 1), 200, on_sphere=True)
-    transport.source.match(Gaussian.fit([x]))
-    transport.target.match(Gaussian.fit([y]), norm=7)
-    begin_at(cosine_start(Gaussian.fit([x]), Gaussian.fit([y]), shrink=0.01), transport, potential, warm=True)
+    problem = Problem(x, 7 * y, "cosine", held_out=0)
+    transport, potential = SaddleSolver(problem, SolverSettings(start={"shrink": 0.01})).networks.values()
 
     def slope_at(points):
         points = functional.normalize(points).detach().requires_grad_()

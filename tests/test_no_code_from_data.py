@@ -18,12 +18,12 @@ from monge_dist.config.loading import load_recipe, parse_recipe, with_values
 from monge_dist.config.site import load_site
 from monge_dist.config.specs import DecoderSpec
 from monge_dist.config.trust import is_plain
-from monge_dist.core.costs import resolve_cost
+from monge_dist.core.costs import Cost
 from monge_dist.data.decoder_files import DecoderFiles
-from monge_dist.networks.clip import ClipEncoder
-from monge_dist.run.folder import RunFolder
-from monge_dist.run.launcher import launch
-from monge_dist.run.submit import run_jobs
+from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.launcher import launch
+from monge_dist.launch.submit import run_jobs
+from monge_dist.nn.clip import ClipEncoder
 from tests.support import photo
 
 MARKING = "import pathlib\npathlib.Path({mark!r}).touch()\n"
@@ -96,9 +96,9 @@ def test_a_fitted_run_never_needs_its_cost_again(cli, mark):
 def test_a_recipe_from_anywhere_but_the_user_cannot_import(mark):
     recipe = with_values(load_recipe("annulus", ["objective=saddle", f"cost.name={COST}"]), {"train.steps": 5})
     with pytest.raises(MongeError, match="never imports code"):
-        resolve_cost(parse_recipe(json.loads(recipe.model_dump_json(exclude_none=True))).cost)
+        Cost.of(parse_recipe(json.loads(recipe.model_dump_json(exclude_none=True))).cost)
     assert not mark.exists()
-    assert resolve_cost(recipe.cost).name == COST
+    assert Cost.of(recipe.cost).spec.name == COST
 
 
 def test_ranks_import_nothing_from_the_working_folder(mark, monkeypatch):

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 
 import monge_dist
+from monge_dist.apps.inpainting.masks import mask_maker
+from monge_dist.apps.lighting.apply import ColourTable
+from monge_dist.apps.population.report import CONTINENTS, continent_of
 from monge_dist.config.specs import PixelDataSpec
 from monge_dist.core.globe import Land, even_points, to_degrees, to_vectors
-from monge_dist.data.masks import mask_maker
 from monge_dist.engines.world import World
-from monge_dist.tasks.lighting.apply import ColourTable
-from monge_dist.tasks.population.report import CONTINENTS, continent_of
 from tests.rank_jobs import run_job
 from tests.support import last_checkpoint, photo, read, relative_error, run_on_ranks
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.xdist_group("other tasks")
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     from monge_dist.config.build import BuildSpec
-    from monge_dist.run.build import build
+    from monge_dist.launch.build import build
 
     folder, random = tmp_path_factory.mktemp("tasks"), np.random.default_rng(0)
     for name in ("day/more", "night", "squares"):
@@ -133,7 +133,7 @@ def test_the_colour_table_follows_sharp_bends_and_computes_a_colour_once(monkeyp
         calls.append(len(colours))
         return ((255 * colours).round() * 97 % 256).roll(1, dims=1) / 127.5 - 100 / 255
 
-    monkeypatch.setattr("monge_dist.tasks.lighting.apply._PIXELS_AT_ONCE", 1500)
+    monkeypatch.setattr("monge_dist.apps.lighting.apply._PIXELS_AT_ONCE", 1500)
     table, calls = ColourTable(jagged, torch.device("cpu")), []
     pixels = np.random.default_rng(0).integers(256, size=(50, 70, len(mode)))
     pixels[0, 0], pixels[0, 1] = 0, 255
@@ -226,3 +226,19 @@ def test_cities_lie_on_their_continents():
     }
     for name, places in cities.items():
         assert set(continent_of(to_vectors(np.array(places)))) == {CONTINENTS.index(name)}, name
+
+
+def convolutions(inputs, outputs):
+    layers = [torch.nn.Conv2d(inputs, 4, 3, padding=1), torch.nn.SiLU(), torch.nn.Conv2d(4, outputs, 1)]
+    return torch.nn.Sequential(*layers, *[torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()] * (outputs == 1))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_takes_the_users_networks_and_a_first_map(cli, files, tmp_path, task):
+    own = f"{__name__}:convolutions" if task == "inpainting" else "tests.test_python_api:network"
+    words = [*overrides(task, files), "train.steps=2", f"map.kind={own}", f"potential.kind={own}"]
+    cli("train", task, "--out", tmp_path / "first", *words)
+    cli("train", task, "--out", tmp_path / "second", *words, f"train.init={tmp_path / 'first'}", "map.lr=1e-9")
+    first, second = (monge_dist.load(tmp_path / run, map=own).network for run in ("first", "second"))
+    assert any(isinstance(layer, torch.nn.SiLU) for layer in first.modules())
+    torch.testing.assert_close(list(second.parameters()), list(first.parameters()))

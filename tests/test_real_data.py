@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.w2 import W2Problem
-from monge_dist.evaluation.metrics import PairedScorer
+from monge_dist.metrics.paired import PairedScorer
 from tests.support import write_tar
 
 

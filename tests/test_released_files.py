@@ -10,10 +10,10 @@ import monge_dist
 from monge_dist.config.loading import load_recipe
 from monge_dist.core.serialization import deserialize
 from monge_dist.engines.world import World
-from monge_dist.run.folder import RunFolder
-from monge_dist.run.plan import RunPlan
-from monge_dist.run.preflight import open_inputs
-from monge_dist.run.session import open_trainer
+from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.plan import RunPlan
+from monge_dist.launch.preflight import open_inputs
+from monge_dist.launch.session import open_trainer
 from tests.support import ROOT
 
 
@@ -45,6 +45,36 @@ def test_a_text_run_resumes_and_says_that_its_order_is_new(cli, tmp_path, versio
 def test_a_run_on_arrays_resumes(cli, tmp_path):
     run = released(2, tmp_path) / "arrays"
     assert "resumed from step 3" in cli("train", run / "recipe.toml", "--out", run, "train.steps=5")
+
+
+APPLICATIONS = ["gradient_field", "inpainting", "lighting", "lighting_mgn", "population", "shadow"]
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_each_tasks_map_and_checkpoint_give_what_they_gave(name):
+    run, given = ROOT / "tests/version_2" / name, np.load(ROOT / f"tests/version_2/{name}.npz")
+    inputs = [torch.tensor(given["x"])]
+    if name == "inpainting":
+        inputs.append(torch.nn.functional.pad(torch.zeros(2, 1, 4, 4), (2, 2, 2, 2), value=1.0))
+    np.testing.assert_allclose(monge_dist.load(run)(*inputs), given["y"], atol=1e-4)
+    assert monge_dist.load(next(run.glob("checkpoints/*")))(*inputs).shape == given["y"].shape
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_each_task_resumes(cli, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(released(2, tmp_path))
+    output = cli("train", f"{name}/recipe.toml", "--out", name, "train.steps=5")
+    assert all(words in output for words in ("resumed from step 3", "finished at step 5"))
+
+
+def test_a_released_map_inverts_interpolates_and_is_saved_again(tmp_path):
+    transport, x = monge_dist.load(ROOT / "tests/version_2/lighting"), torch.rand(5, 3)
+    torch.testing.assert_close(transport.inverse(transport(x)), x, atol=1e-3, rtol=0)
+    torch.testing.assert_close(transport.interpolate(x, 0.5), (x + transport(x)) / 2)
+    transport.save(tmp_path / "again.safetensors")
+    assert torch.equal(monge_dist.load(tmp_path / "again.safetensors")(x), transport(x))
+    with pytest.raises(monge_dist.MongeError, match="repeat its `train` or `fit` command"):
+        monge_dist.load(ROOT / "tests/version_2/shadow").potential(x[:, :2])
 
 
 def test_a_checkpoint_of_deepspeeds_loads_whole(tmp_path):

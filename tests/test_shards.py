@@ -19,7 +19,7 @@ from monge_dist.data.photos import decode_photo
 from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.split import LEFT_OUT, SOURCE, TARGET, TEST, Split
 from monge_dist.data.storage import Location
-from monge_dist.networks.clip import ClipEncoder, identify_clip
+from monge_dist.nn.clip import ClipEncoder, identify_clip
 from tests.support import encoded, photo, read, write_tar
 
 CAPTIONS = ["a cat", "wow!!! a dog !", "长城 and Ünïcode", "word " * 200, "a b c d e f g h i j k"]
@@ -177,7 +177,7 @@ def test_captions_as_windows_saves_them_stay_with_their_images(cli, arrays, tmp_
     ("spoil", "message"),
     [
         (lambda a: a[:-1], "has 699"),
-        (lambda a: a[:, :-1], "has width 23"),
+        (lambda a: a[:, :-1], "has dimension 23"),
         (lambda a: a * (np.arange(700) != 600)[:, None], "row 601 is a zero vector"),
         (lambda a: np.where(a == 300, np.nan, a), "row 301, column 1 is empty or NaN"),
     ],

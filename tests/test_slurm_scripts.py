@@ -13,7 +13,7 @@ from monge_dist.config.build import BuildSpec
 from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import load_recipe, parse_recipe, public_values
 from monge_dist.config.site import load_site
-from monge_dist.run.submit import build_jobs
+from monge_dist.launch.submit import build_jobs
 from tests.support import run_process, tiny
 
 

@@ -15,7 +15,7 @@ from monge_dist.data.photos import decode_photo
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.sources.caption_tables import CaptionFile
 from monge_dist.data.storage import Location
-from monge_dist.networks.clip import ClipEncoder, identify_clip
+from monge_dist.nn.clip import ClipEncoder, identify_clip
 from tests.support import (
     ON_CPU,
     PROGRAM,

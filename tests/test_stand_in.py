@@ -9,7 +9,7 @@ import torch
 
 from monge_dist.config.build import BuildSpec
 from monge_dist.engines.world import World
-from monge_dist.run.build import build
+from monge_dist.launch.build import build
 from tests.rank_jobs import run_job
 from tests.support import ON_CPU, ROOT, last_checkpoint, photo, relative_error, run_process, tiny
 
@@ -88,4 +88,4 @@ def test_batches_that_were_sent_ahead_are_not_lost_by_a_stop(runs):
 def test_the_device_holds_no_second_optimiser_state(runs):
     found, noise_table = facts(runs, "wide"), 4 * 2**22
     # The weights, their gradient, two moments and the average.
-    assert 5 <= (found["bytes"] - noise_table) / found["weight_bytes"] < 5.5
+    assert 5 <= (found["bytes"] - 2 * noise_table) / found["weight_bytes"] < 5.5

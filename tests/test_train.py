@@ -16,9 +16,7 @@ from monge_dist.config.loading import load_recipe, to_toml
 from monge_dist.config.signals import STOPPED_EXIT_CODE
 from monge_dist.config.specs import TrainSpec
 from monge_dist.data.shard_reader import ShardSet
-from monge_dist.run.export import ExportedMap
-from monge_dist.run.folder import RunFolder
-from monge_dist.tasks.text_to_image.captions import CaptionReader
+from monge_dist.launch.folder import RunFolder
 from monge_dist.training.schedule import lr_factor
 from tests.support import ON_CPU, PROGRAM, ROOT, last_checkpoint, relative_error, run_process, tiny
 
@@ -45,7 +43,7 @@ def test_a_run_leaves_its_recipe_curves_and_averaged_map(train, tmp_path):
     assert curves.Scalars("map/lr")[1].value == pytest.approx(np.mean(rates))
     assert [point.step for point in curves.Scalars("map/loss")] == [2, 4]
     state = last_checkpoint(run)
-    exported = {f"average.map.{name}": value for name, value in monge_dist.load(run).state_dict().items()}
+    exported = {f"average.map.{name}": value for name, value in monge_dist.load(run).network.state_dict().items()}
     assert relative_error(exported, state, "average.map.") == 0
     assert not torch.equal(state["average.map.network.query"], state["engine.map.weights.network.query"])
 
@@ -59,8 +57,8 @@ def test_log_lines_have_the_rates_the_norms_and_the_time_left(train, monkeypatch
 @pytest.mark.parametrize(
     ("broken", "warning"),
     [
-        ("monge_dist.tasks.text_to_image.job.PairedScorer", "going on without them from now on"),
-        ("monge_dist.tasks.text_to_image.job.Game", ""),
+        ("monge_dist.apps.text_to_image.scores.PairedScorer", "going on without them from now on"),
+        ("monge_dist.metrics.duality.DualPair.gaps", ""),
         ("torch.utils.tensorboard.SummaryWriter", "cannot write the curves"),
         ("torch.utils.tensorboard.SummaryWriter.add_scalar", "cannot write the curves"),
     ],
@@ -77,7 +75,7 @@ def test_a_failure_in_scoring_or_logging_changes_nothing_else(train, tmp_path, b
 
 
 def test_a_decoder_that_fails_to_load_costs_the_pictures_alone(cli, tmp_path):
-    with mock.patch("monge_dist.tasks.text_to_image.job.Gallery", side_effect=OSError("no weights")):
+    with mock.patch("monge_dist.apps.text_to_image.scores.Gallery", side_effect=OSError("no weights")):
         output = cli("train", "demo", "--out", tmp_path, "train.steps=2", "engine.kind=single")
     assert "the pictures of step 2 failed (OSError: no weights)" in output
     assert "held_out/cosine" in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()["scalars"]
@@ -139,7 +137,7 @@ def test_a_diverged_run_exports_nothing(train, tmp_path):
         ("engine.kind=single", "cannot run on 2 ranks"),
         ("train.batch=1", "less than 2 ranks"),
         ("data.shards=nowhere", "nowhere is not a shard set"),
-        ("decoder.name=builtin:decoder", "width 512, and the images' have 16"),
+        ("decoder.name=builtin:decoder", "dimension 512, and the images' have 16"),
     ],
 )
 def test_mistakes_are_refused_before_any_rank_starts(train, tmp_path, override, message):
@@ -181,7 +179,7 @@ def test_shipped_recipes_parse(recipe):
 
 
 def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
-    from monge_dist.evaluation.metrics import PairedScorer
+    from monge_dist.metrics.paired import PairedScorer
 
     train("map.kind=mlp")
     run, pairs = tmp_path / "run", ShardSet(str(shards)).part("test").read_block(0)
@@ -206,13 +204,13 @@ def test_a_token_map_trained_in_bf16_runs_on_a_cpu_without_it_and_in_any_precisi
     train("engine.precision=bf16", "map.lr=0.01")
     old_cpu = ON_CPU | {"ONEDNN_MAX_CPU_ISA": "SSE41", "ATEN_CPU_CAPABILITY": "default"}
     run_process(*PROGRAM, "apply", tmp_path / "run", shards, "--out", tmp_path / "y.npy", env=old_cpu)
-    expected, exported = torch.from_numpy(np.load(tmp_path / "y.npy")), ExportedMap(tmp_path / "run")
+    expected, exported = torch.from_numpy(np.load(tmp_path / "y.npy")), monge_dist.load(tmp_path / "run")
     pairs = ShardSet(str(shards)).part("test").read_block(0)
-    points = CaptionReader(exported.description, torch.device("cpu")).points(pairs)
+    points = exported.caption_reader(ShardSet(str(shards))).points(pairs)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.float64, 1e-5), (torch.bfloat16, 0.03)):
-        assert (exported.module.to(dtype)(points) - expected).norm() < tolerance * expected.norm()
+        assert (exported.to(dtype)(points) - expected).norm() < tolerance * expected.norm()
     with pytest.raises(monge_dist.MongeError, match="reads token encodings"):
-        exported.module(points.pooled)
+        exported(points.pooled)
 
 
 def test_ctrl_c_saves_on_all_ranks_and_the_same_command_resumes(shards, tmp_path):

@@ -16,7 +16,7 @@ from monge_dist.config.ranks import run_and_exit
 from monge_dist.config.signals import STOPPED_EXIT_CODE, warnings_held_back
 
 if TYPE_CHECKING:
-    from monge_dist.run.plan import RunPlan
+    from monge_dist.launch.plan import RunPlan
 
 app = Typer(
     help="Learn the cheapest map between two distributions from unpaired samples.",
@@ -42,10 +42,10 @@ def demo(out: NewRun = "runs/demo", overrides: Overrides = None, nproc: Nproc = 
 
     gpus = gpu_count(load_recipe("launch/demo", overrides or []).engine.device)
     train("launch/demo", out, overrides, nproc or min(2, gpus or 2))
-    evaluate(out)
+    evaluate([out])
 
-    from monge_dist.run.demo import draw_held_out_captions
-    from monge_dist.run.folder import RunFolder
+    from monge_dist.launch.demo import draw_held_out_captions
+    from monge_dist.launch.folder import RunFolder
 
     paths, right = draw_held_out_captions(RunFolder(out))
     print(f"{right} of {len(paths)} pictures have their caption's colour and shape, by a pixel rule")
@@ -67,9 +67,9 @@ def train(
     resolved = load_recipe(recipe, overrides or [])
 
     from monge_dist.core.gpus import usable_gpus
-    from monge_dist.run.folder import RunFolder
-    from monge_dist.run.plan import RunPlan
-    from monge_dist.run.preflight import open_inputs
+    from monge_dist.launch.folder import RunFolder
+    from monge_dist.launch.plan import RunPlan
+    from monge_dist.launch.preflight import open_inputs
 
     folder = RunFolder(out)
     with usable_gpus(resolved.engine.device):  # before the data, which can take minutes to read or repack
@@ -95,14 +95,14 @@ def fit(
     """Learn the cheapest map from SOURCE to TARGET. No recipe is needed."""
     started = time.time()
     from monge_dist.config.loading import parse_overrides
-    from monge_dist.run.fit import plan_fit
+    from monge_dist.launch.fit import plan_fit
 
-    settings = parse_overrides(overrides or [])
-    _run(plan_fit((source, source_weights), (target, target_weights), cost, max_seconds, settings, out, started), nproc)
+    settings = _stated({"train.max_seconds": max_seconds}) | parse_overrides(overrides or [])
+    _run(plan_fit((source, source_weights), (target, target_weights), cost, settings, out, started)[0], nproc)
 
 
 def _run(plan: "RunPlan", nproc: int | None) -> None:
-    from monge_dist.run import train
+    from monge_dist.launch import train
 
     if not train.train(plan, nproc):
         sys.exit(STOPPED_EXIT_CODE)
@@ -110,10 +110,15 @@ def _run(plan: "RunPlan", nproc: int | None) -> None:
 
 @app.command()
 def evaluate(
-    run: Run,
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="evaluate.*, decoder.* and engine.device.")
-    ] = None,
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="RUN... [KEY=VALUE]...",
+            help="Run folders or their checkpoints; and evaluate.*, decoder.* and engine.device.",
+        ),
+    ],
+    out: Annotated[str | None, Option(metavar="DIR", help="Where the report goes.", show_default="RUN")] = None,
+    shards: Annotated[str | None, Option(metavar="URL", help="Score on this set's held-out rows.")] = None,
     decoder: Decoder = None,
     text_emb: Annotated[str | None, Option(metavar="FILE", help="Score these pairs, with --image-emb.")] = None,
     image_emb: Annotated[str | None, Option(metavar="FILE", help="The true images of --text-emb's rows.")] = None,
@@ -122,14 +127,14 @@ def evaluate(
     ] = None,
     nproc: Workers = None,
 ) -> None:
-    """Score a run on held-out rows, and write RUN/report.json and RUN/report.html."""
-    from monge_dist.config.loading import parse_overrides
-    from monge_dist.run import evaluate
-    from monge_dist.run.folder import RunFolder
+    """Score runs on held-out rows, in one table, and write report.json and report.html."""
+    from monge_dist.config.loading import stated_values
+    from monge_dist.launch import evaluate
 
-    files = {"evaluate.text_emb": text_emb, "evaluate.image_emb": image_emb}
+    runs = [word for number, word in enumerate(words) if not number or "=" not in word or os.path.exists(word)]
+    files = {"evaluate.text_emb": text_emb, "evaluate.image_emb": image_emb, "data.shards": shards}
     options = _stated({"decoder.name": decoder, "cost.name": cost, **files})
-    evaluate.evaluate(RunFolder(run), parse_overrides(overrides or []) | options, nproc)
+    evaluate.evaluate(runs, stated_values([word for word in words if word not in runs]) | options, out, nproc)
 
 
 @app.command()
@@ -148,14 +153,14 @@ def generate(
 ) -> None:
     """Turn captions into pictures. The first use downloads the run's CLIP model."""
     from monge_dist.config.loading import parse_overrides
-    from monge_dist.run.folder import RunFolder
+    from monge_dist.launch.folder import RunFolder
 
     (folder := RunFolder(run)).read_recipe()  # a wrong path is refused before the slow imports
 
-    from monge_dist.run import generate
+    from monge_dist.launch import generate
 
     options = {"name": decoder, "seed": seed, "samples": samples, "guidance": guidance, "steps": steps, "size": size}
-    words = [word for word in captions if re.match(r"(decoder|data)\.\w+=", word, re.IGNORECASE)]
+    words = [word for word in captions if re.match(r"((decoder|data)\.\w+|map\.kind)=", word, re.IGNORECASE)]
     overrides = parse_overrides(words) | _stated({f"decoder.{name}": value for name, value in options.items()})
     for path in generate.generate(folder, [word for word in captions if word not in words], out, overrides):
         print(path)
@@ -177,11 +182,16 @@ def apply(
     masks: Annotated[
         str | None, Option(metavar="PATH", help="For inpainting: one mask, or a folder of them. White is the hole.")
     ] = None,
+    inverse: Annotated[bool, Option("--inverse", help="Map from the target back to the source.")] = False,
+    at: Annotated[float | None, Option(metavar="T", help="Stop at T, from 0 to 1, along the cost's geodesic.")] = None,
+    network: Annotated[
+        str | None, Option("--map", metavar="NAME", help="The map's own module:callable, which lets it be imported.")
+    ] = None,
 ) -> None:
     """Map your own files: the same rows in the same order, in the target's units."""
-    from monge_dist.run import apply
+    from monge_dist.launch import apply
 
-    print(f"wrote {apply.apply(run, source, out, masks)} to {redact(out)}")
+    print(f"wrote {apply.apply(run, source, out, masks, network, at, inverse)} to {redact(out)}")
 
 
 @app.command()
@@ -206,7 +216,7 @@ def download(
         if "HF_HUB_OFFLINE" in profile.environment:  # it is meant for the nodes
             os.environ["HF_HUB_OFFLINE"] = "0"
 
-        from monge_dist.run import download
+        from monge_dist.launch import download
 
         wanted = download.weights_of(recipe, words) if recipe else []
         download.download(wanted + ([download.weights_of_clip(clip, pretrained)] if clip else []))

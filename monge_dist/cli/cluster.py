@@ -29,9 +29,9 @@ def submit(
     resolved, profile = load_recipe(recipe, settings), load_site(site, site_settings)
 
     with as_in_a_job(profile):
-        from monge_dist.run.folder import RunFolder
-        from monge_dist.run.sizing import sized
-        from monge_dist.run.submit import check_job, check_writable, run_jobs, submit_chain
+        from monge_dist.launch.folder import RunFolder
+        from monge_dist.launch.sizing import sized
+        from monge_dist.launch.submit import check_job, check_writable, run_jobs, submit_chain
 
         folder = RunFolder(out)
         resolved = sized(resolved, stated_values(settings), nodes * profile.gpus_per_node, folder)
@@ -46,8 +46,8 @@ def submit(
 
 def status(run: Run, as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False) -> None:
     """Show a run's step, speed, time left, last checkpoint and job state."""
-    from monge_dist.run.folder import RunFolder
-    from monge_dist.run.status import describe, run_status
+    from monge_dist.launch.folder import RunFolder
+    from monge_dist.launch.status import describe, run_status
 
     found = run_status(RunFolder(run))
     print(json.dumps(found) if as_json else describe(found))
@@ -60,7 +60,7 @@ def check(
     """Report each node's devices, the all-reduce bandwidth and the speed of reading shards."""
     from functools import partial
 
-    from monge_dist.run.check import check
-    from monge_dist.run.launcher import on_ranks
+    from monge_dist.launch.check import check
+    from monge_dist.launch.launcher import on_ranks
 
     on_ranks(partial(check, shards), nproc)

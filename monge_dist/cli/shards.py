@@ -112,7 +112,7 @@ def build(
 
     if site:
         with as_in_a_job(profile := load_site(site)):
-            from monge_dist.run.build import check_clip, plan_build
+            from monge_dist.launch.build import check_clip, plan_build
 
             planned = plan_build(spec, out, overwrite, None if dry_run else _show)
             if not dry_run:
@@ -120,7 +120,7 @@ def build(
         _queue(profile, spec, min(tasks or 16, len(planned.units)), (logs or Path("build-logs")).absolute(), dry_run)
         return
 
-    from monge_dist.run import build
+    from monge_dist.launch import build
 
     if stage:
         getattr(build.plan_build(spec, out, overwrite), stage)(int(share[1]), int(share[2]))
@@ -145,7 +145,7 @@ def _show(glimpse: "Glimpse") -> None:
 
 
 def _queue(profile: "Site", spec: "BuildSpec", tasks: int, logs: Path, dry_run: bool) -> None:
-    from monge_dist.run.submit import build_jobs, submit_chain
+    from monge_dist.launch.submit import build_jobs, submit_chain
 
     words, kept = iter(sys.argv[1:]), []
     for word in words:
@@ -178,7 +178,7 @@ def inspect(url: ShardsUrl, as_json: Annotated[bool, Option("--json", help="Prin
         sizes = f"{part.rows:>9} rows {len(part.shards):>4} shards {megabytes:>9.1f} MB"
         print(f"  {name:<6} {sizes}  {', '.join(part.fields)}".rstrip())
     if not pixels:
-        print("  widths: " + ", ".join(f"{field} {width}" for field, width in manifest.widths.items()))
+        print("  dimensions: " + ", ".join(f"{field} {dim}" for field, dim in manifest.dims.items()))
         print("  mean norms: " + ", ".join(f"{field} {norm:.3g}" for field, norm in manifest.norms.items()))
     for verb, counts in (("skipped", manifest.skipped), ("changed", manifest.changed)):
         for cause, count in counts.items():

@@ -41,7 +41,7 @@ def _for_one_process(site: Site) -> Options:
         options.pop("exclusive", None)
     if site.task_memory:
         return _without(options, _MEMORY) | {"mem": site.task_memory}
-    if size := re.fullmatch(r"(\d+)([KMGT]?)B?", str(options.get("mem")).upper()):
+    if size := re.fullmatch(r"(\d{1,15})([KMGT]?)B?", str(options.get("mem")).upper()):
         megabytes = math.ceil(int(size[1]) * _MEGABYTES[size[2]] / site.node_ranks)
         options["mem"] = f"{megabytes}M" if megabytes else _TASK_MEMORY  # 0 stands for all of a node's
     return options

@@ -1,27 +1,22 @@
-"""The recipe that `fit` uses: rules in the cost, the width, the number of rows and the time budget."""
+"""The recipe that `fit` uses: rules in the cost, the dimension, the number of rows and the time budget."""
 
 from typing import Any
 
-_LEAST_SPHERE_WIDTH_FOR_TWO_WAY = 32  # below it, the sphere is too far from flat
 
-
-def default_objective(cost: str, width: int) -> str:
-    is_flat = cost == "quadratic" or (cost == "cosine" and width >= _LEAST_SPHERE_WIDTH_FOR_TWO_WAY)
-    return "two_way" if is_flat else "saddle"
-
-
-def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | None) -> dict[str, Any]:
-    """`rows` is the effective number on the smaller side."""
+def fit_defaults(
+    objective: str, takes_turns: bool, dim: int, rows: float, max_seconds: float | None, own_width: int = 0
+) -> dict[str, Any]:
+    """`rows` is the effective number on the smaller side, and `own_width` the widest layer of the user's networks."""
     steps = _between(600, 18 * rows**0.5, 10_000)
     # 1 for a run of half a minute. Longer runs pay for wider networks and larger batches.
     effort = min(max_seconds / 30, rows / 2000) if max_seconds else steps / 2000
     growth = max(effort, 0.3) ** 0.2
-    units = 26 * min(width, 64) ** (1 / 3) * growth
+    units = 26 * min(dim, 64) ** (1 / 3) * growth
     if max_seconds and objective == "two_way":  # many rows hold detail that only a wider network can draw
-        units = max(units, min(units * min((rows / 20_000) ** 0.25, width**0.4), 104 * effort**0.3))
+        units = max(units, min(units * min((rows / 20_000) ** 0.25, dim**0.4), 104 * effort**0.3))
     hidden = 16 * round(_between(32, units, 256) / 16)
-    batch = 128 * round(_between(256, min((1024 if width < 8 else 512) * growth, rows / 5), 4096) / 128)
-    lr = _between(0, 0.05 / (min(width, 256) + 2) ** 0.4, min(0.02, 1.6 / hidden))
+    batch = 128 * round(_between(256, min((1024 if dim < 8 else 512) * growth, rows / 5), 4096) / 128)
+    lr = _between(0, 0.05 / (min(dim, 256) + 2) ** 0.4, min(0.02, 1.6 / max(hidden, own_width)))
     network = {
         "kind": "skip",
         "width": hidden,
@@ -38,12 +33,14 @@ def fit_defaults(objective: str, width: int, rows: float, max_seconds: float | N
         "checkpoint": {"every": 2000},
         "log": {"every": 50},
     }
-    if objective in ("saddle", "wasserstein_gan"):
+    if takes_turns:  # a map and a potential
         tables["map"] = network | {"lr": round(lr / 4, 5), "updates": 2}
         tables["potential"] = network | {"lr": round(lr / 6, 5), "batches": 2}
         tables["train"] |= {"steps": round(steps / 2), "batch": batch // 2}
     if max_seconds:  # a small set has nothing more to teach after so many steps
         tables["train"] |= {"max_seconds": max_seconds, "steps": max(3 * tables["train"]["steps"], round(rows))}
+    elif objective == "two_way" and dim <= 4 and rows <= 5000:
+        tables["train"]["batch"] = 128  # the set's own sampling error outweighs the gradient's
     return tables
 
 

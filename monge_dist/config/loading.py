@@ -161,4 +161,4 @@ def _without_credentials(value: Any) -> Any:
 
 
 def to_toml(recipe: Recipe) -> str:
-    return tomli_w.dumps(override({}, public_values(recipe)))
+    return tomli_w.dumps(override({"task": recipe.task}, public_values(recipe)))

@@ -16,7 +16,8 @@ IN_MEMORY = "python:"  # stands in a saved recipe for an object that was passed 
 
 def shipped_folder(name: str) -> Path:
     """A top-level folder of the project, which a wheel carries inside the package."""
-    return PACKAGE_FOLDER / name if (PACKAGE_FOLDER / name).is_dir() else PACKAGE_FOLDER.parent / name
+    in_wheel = PACKAGE_FOLDER / "shipped" / name
+    return in_wheel if in_wheel.is_dir() else PACKAGE_FOLDER.parent / name
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A recipe for each task."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,7 @@ _STORAGE_KEYS = (
 )  # shards may move: their content is compared
 
 
-class Recipe(specs.Spec):
+class Recipe(specs.Networks):
     """What every task's recipe holds."""
 
     SAFE_CHANGES: ClassVar[tuple[str, ...]] = (
@@ -32,9 +32,6 @@ class Recipe(specs.Spec):
 
     task: str
     """`text_to_image`, `arrays`, `gradient_field`, `lighting`, `inpainting` or `population`."""
-    map: specs.NetworkSpec = specs.NetworkSpec()
-    potential: specs.NetworkSpec = specs.NetworkSpec()
-    start: specs.StartSpec = specs.StartSpec()
     train: specs.TrainSpec = specs.TrainSpec()
     optimizer: specs.OptimizerSpec = specs.OptimizerSpec()
     engine: specs.EngineSpec = specs.EngineSpec()
@@ -44,7 +41,7 @@ class Recipe(specs.Spec):
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         for name, kinds in (("map", self.MAP_KINDS), ("potential", self.POTENTIAL_KINDS)):
-            if (kind := getattr(self, name).kind) not in kinds:
+            if (kind := getattr(self, name).kind) not in kinds and ":" not in kind:
                 raise ValueError(
                     f"{name}.kind={kind} does not suit the task {self.task}; choose from {', '.join(kinds)}"
                 )
@@ -67,34 +64,12 @@ class Recipe(specs.Spec):
         return None
 
 
-class TextToImageRecipe(Recipe):
-    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, *_STORAGE_KEYS, "decoder.")
-    MAP_KINDS = (*specs.VECTOR_KINDS, "transformer")
+class TransportRecipe(Recipe, specs.SolverSettings):
+    """For tasks that come down to two distributions of vectors and a cost."""
 
-    task: Literal["text_to_image"]
-    data: specs.ShardDataSpec
-    decoder: specs.DecoderSpec = specs.DecoderSpec()
-    log: specs.PictureLogSpec = specs.PictureLogSpec()
-    evaluate: specs.PairedEvaluateSpec = specs.PairedEvaluateSpec()
-
-
-class VectorRecipe(Recipe):
-    """For tasks that come down to two sets of vectors in memory."""
-
-    SAFE_CHANGES = (
-        *Recipe.SAFE_CHANGES,
-        *(f"data.{side}{part}" for side in ("source", "target") for part in ("", "_weights", "_columns")),
-    )
-    MAP_KINDS = (*specs.VECTOR_KINDS, *specs.MONOTONE_KINDS)
-
-    objective: Literal["saddle", "two_way", "likelihood", "wasserstein_gan"] = "saddle"
-    """`two_way` learns the map and its inverse as gradients, from the `map` table alone. `likelihood` fits a density to
-    the target, and a monotone network to that. The GAN ignores the cost."""
-    reply_penalty: float = Field(3, ge=0)
-    """For `saddle`: weight of a term in the potential's loss that makes up for the map's lag. 0 is the plain scheme."""
-    components: int = Field(1, gt=0)
-    """For `likelihood`: Gaussians in the target's density."""
-    data: specs.VectorDataSpec
+    objective: Annotated[Literal["saddle", "two_way", "likelihood", "wasserstein_gan"], specs.OR_CODE] = "saddle"
+    """The solver. `two_way` learns the map and its inverse as gradients, from the `map` table alone. `likelihood` fits
+    a density to the target, and a monotone network to that. The GAN ignores the cost. Or yours, as `module:class`."""
     cost: specs.CostSpec = specs.CostSpec()
 
     @model_validator(mode="after")
@@ -109,6 +84,8 @@ class VectorRecipe(Recipe):
                 f"map.kind={self.map.kind} needs the quadratic cost, and objective saddle or likelihood; "
                 "or set map.kind=skip objective=saddle"
             )
+        if self.map.kind == "transformer" and self.objective == "two_way":
+            raise ValueError("objective=two_way reads pooled embeddings; set map.kind=skip, or objective=saddle")
         if self.objective == "likelihood" and not is_monotone:
             raise ValueError(
                 f"objective=likelihood needs the quadratic cost and a map.kind of {', '.join(specs.MONOTONE_KINDS)}"
@@ -116,7 +93,33 @@ class VectorRecipe(Recipe):
         return self
 
 
+class TextToImageRecipe(TransportRecipe):
+    SAFE_CHANGES = (*Recipe.SAFE_CHANGES, *_STORAGE_KEYS, "decoder.")
+    MAP_KINDS = (*specs.VECTOR_KINDS, "transformer")
+
+    task: Literal["text_to_image"]
+    cost: specs.EmbeddingCostSpec = specs.EmbeddingCostSpec()
+    reply_penalty: float = Field(0, ge=0)
+    """As for `arrays`. Above 0, the run takes the plain path."""
+    data: specs.ShardDataSpec
+    decoder: specs.DecoderSpec = specs.DecoderSpec()
+    log: specs.PictureLogSpec = specs.PictureLogSpec()
+    evaluate: specs.PairedEvaluateSpec = specs.PairedEvaluateSpec()
+
+
+class VectorRecipe(TransportRecipe):
+    SAFE_CHANGES = (
+        *Recipe.SAFE_CHANGES,
+        *(f"data.{side}{part}" for side in ("source", "target") for part in ("", "_weights", "_columns")),
+    )
+    MAP_KINDS: ClassVar[tuple[str, ...]] = (*specs.VECTOR_KINDS, *specs.MONOTONE_KINDS)
+
+    data: specs.VectorDataSpec
+
+
 class ArraysRecipe(VectorRecipe):
+    MAP_KINDS = (*VectorRecipe.MAP_KINDS, "transformer")
+
     task: Literal["arrays"]
     data: specs.ArrayDataSpec
 
@@ -154,7 +157,7 @@ class PopulationRecipe(Recipe):
 
     task: Literal["population"]
     objective: Literal["best_reply", "saddle"] = "best_reply"
-    """`best_reply` searches the land for each point's best reply to the potential. `saddle` is the plain scheme."""
+    """`best_reply` searches the land for the potential's c-transform at each point. `saddle` is the plain scheme."""
     damping: float = Field(0.99, gt=0, le=1)
     """λ in the cost arccos(λ · cosine)."""
     data: specs.GlobeDataSpec = specs.GlobeDataSpec()

@@ -46,14 +46,14 @@ class Site(Spec):
     """The account to charge."""
     time: str = Field("04:00:00", pattern=r"^(\d+-)?\d+(:\d+){0,2}$", examples=["04:00:00", "2-12:00:00"])
     """The limit of each attempt, as sbatch spells it."""
-    gpus_per_node: int = Field(0, ge=0)
+    gpus_per_node: int = Field(0, ge=0, le=4096)
     """Each gets one rank. With 0, the ranks run on CPUs."""
     gpu_option: Literal["gpus-per-node", "gres", "gpus-per-task", "gpus", "none"] = "gpus-per-node"
     """The sbatch option that asks for them: `gpus-per-node`, `gres`, `gpus-per-task`, `gpus`, or `none` where they
     come with the node."""
     gpu_type: str | None = Field(None, pattern=r"^[^\s:,]+$")
     """Slurm's name for the kind of GPU, such as `h100`."""
-    ranks_per_node: int = Field(1, gt=0)
+    ranks_per_node: int = Field(1, gt=0, le=4096)
     """On nodes without GPUs."""
     cpus_per_rank: int = Field(1, gt=0)
     """Cores for each rank."""

@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -17,16 +18,45 @@ from pydantic import (
 from monge_dist.config.choices import as_listed, choices_of
 from monge_dist.config.errors import suggestion
 from monge_dist.config.paths import absolute, absolute_unless_on_hub
+from monge_dist.config.trust import Given, names_code
 
+
+def _or_code(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """A `module:callable` stays as it came, since its type says whether it may be imported."""
+    return value if isinstance(value, str) and ":" in value else validate(value)
+
+
+def _or_given(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return value if isinstance(value, Given) else validate(value)
+
+
+def _or_maker(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return value if isinstance(value, str) and names_code(value) else validate(value)
+
+
+OR_CODE = WrapValidator(_or_code)
 Url = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
 Urls = Url | Annotated[list[Url], Field(min_length=1)]
 ModelName = Annotated[str, Field(min_length=1), AfterValidator(absolute_unless_on_hub)]
 MemberName = Annotated[str, AfterValidator(lambda name: name.lstrip(".").lower())]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+NetworkKind = Literal["mlp", "skip", "gated", "transformer", "cmgn", "mmgn", "icnn", "icgn", "conv"]
+Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "aim", "clearml", "dvclive", "swanlab", "trackio"]
 VECTOR_KINDS = ("mlp", "skip", "gated")
 MONOTONE_KINDS = ("cmgn", "mmgn", "icnn", "icgn")
 COSTS = ("quadratic", "cosine", "geodesic", "pnorm", "inverse_square", "masked")
+
+
+def _as_words(value: object) -> list[str]:
+    return list(map(str, value)) if isinstance(value, list | tuple) else [w.strip() for w in str(value).split(",")]
+
+
+def _as_names(value: object) -> list[str]:
+    return [word.lower() for word in _as_words(value) if word]
+
+
+Columns = Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1)]
 
 
 class Spec(BaseModel):
@@ -50,9 +80,10 @@ class Spec(BaseModel):
 
 
 class NetworkSpec(Spec):
-    kind: Literal["mlp", "skip", "gated", "transformer", "cmgn", "mmgn", "icnn", "icgn", "conv"] = "mlp"
+    kind: Annotated[NetworkKind, OR_CODE] = "mlp"
     """`mlp`; `skip`, whose every layer also sees the input; `gated` residual blocks; a `transformer` on tokens; the
-    gradients of convex functions `cmgn`, `mmgn`, `icnn` and `icgn`; or `conv` for images, a U-Net as the map."""
+    gradients of convex functions `cmgn`, `mmgn`, `icnn` and `icgn`; `conv` for images, a U-Net as the map; or
+    [your own](python.md#your-own-networks) as `module:callable`."""
     width: int = Field(256, gt=0)
     """Width of the hidden layers."""
     layers: int = Field(2, gt=0)
@@ -82,6 +113,21 @@ class StartSpec(Spec):
     """Each covariance C becomes (1 − shrink) C + shrink · tr(C)/d · I. Unset, it is estimated from the data."""
 
 
+class Networks(Spec):
+    map: NetworkSpec = NetworkSpec()
+    potential: NetworkSpec = NetworkSpec()
+    start: StartSpec = StartSpec()
+
+
+class SolverSettings(Networks):
+    """The [recipe keys](recipe-keys.md) that a solver reads: `SolverSettings(map={"width": 64}, reply_penalty=0)`."""
+
+    reply_penalty: float = Field(3, ge=0)
+    """For `saddle`: weight of a term in the potential's loss that makes up for the map's lag. 0 is the plain scheme."""
+    components: int = Field(1, gt=0)
+    """For `likelihood`: Gaussians in the target's density."""
+
+
 class TrainSpec(Spec):
     steps: int = Field(1000, gt=0)
     """Rounds of the saddle scheme."""
@@ -102,6 +148,8 @@ class TrainSpec(Spec):
     """Share of the run over which the learning rates rise from 0."""
     ema: Share = 0.99
     """Decay, per round, of the average of the weights. The map's average is what is exported."""
+    init: Annotated[Url | None, WrapValidator(_or_given)] = None
+    """A run folder, a map or a checkpoint to [fine-tune](python.md#fine-tuning)."""
 
 
 class OptimizerSpec(Spec):
@@ -146,6 +194,8 @@ class LogSpec(Spec):
     """Rounds between points of the training curves."""
     score_every: int = Field(100, gt=0)
     """Rounds between held-out scores."""
+    trackers: Annotated[list[Tracker], BeforeValidator(_as_names)] = ["tensorboard"]
+    """Where the curves go: `tensorboard`, or [accelerate's trackers](training.md#trackers) such as `wandb`."""
 
 
 class PictureLogSpec(LogSpec):
@@ -179,7 +229,10 @@ class StreamedDataSpec(Spec):
 
 class ShardDataSpec(StreamedDataSpec):
     shards: Urls
-    """A shard set's folder or fsspec URL, or tars with one row for each sample: a folder, a pattern or a list."""
+    """A shard set's folder or fsspec URL, or a list of sets to mix. Or tars with one row for each sample: a folder, a
+    pattern or a list."""
+    weights: list[Annotated[float, Field(gt=0)]] | None = None
+    """Each listed set's share of the training samples. Unset, its share of the rows."""
     fields: FieldNames = FieldNames()
     noise: float = Field(0.2, ge=0)
     """Gaussian noise on the pooled text embeddings, as a multiple of their spread. It gives the source a density."""
@@ -288,18 +341,12 @@ class PhotoDataSpec(VectorDataSpec):
     """Photos in the lighting to reach."""
 
 
-def _as_words(value: object) -> list[str]:
-    return list(map(str, value)) if isinstance(value, list | tuple) else [w.strip() for w in str(value).split(",")]
-
-
-Columns = Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1)]
-
-
 class ArrayDataSpec(VectorDataSpec):
-    source: Url
-    """A table of source samples, one per row, or `example:NAME`."""
-    target: Url
-    """A table of target samples."""
+    source: Annotated[Url, WrapValidator(_or_maker)]
+    """A table of source samples, one per row; a shard set, for its captions; a dataset or a sampler as
+    `module:callable`; or `example:NAME`."""
+    target: Annotated[Url, WrapValidator(_or_maker)]
+    """A table of target samples; or a shard set, for its images."""
     source_weights: str | None = None
     """Weights of the source's rows: the name of one of its columns, or a table with one column."""
     target_weights: str | None = None
@@ -308,10 +355,12 @@ class ArrayDataSpec(VectorDataSpec):
     """The source's coordinates, by name or by place: `lat,lon` or `1,3-5`. By default, its numbers other than ids."""
     target_columns: Columns | None = None
     """The same for the target, in the order that matches the source's."""
+    most_rows: int | None = Field(None, ge=100)
+    """For a Python iterable: where to stop reading it. Unset, one without a length is taken for endless at 2²¹ rows."""
 
 
 class CostSpec(Spec):
-    name: str = "quadratic"
+    name: Annotated[str, OR_CODE] = "quadratic"
     """`quadratic`, `cosine`, `geodesic`, `pnorm`, `inverse_square`, `masked`, or `module:callable`."""
     p: float = Field(2, ge=1)
     """`pnorm` is Σ ∣xᵢ − yᵢ∣ᵖ / p."""
@@ -320,11 +369,14 @@ class CostSpec(Spec):
     known: list[int] = []
     """`masked` is the mean square difference over these columns, counted from 0."""
 
-    @field_validator("name", mode="wrap")
+    @field_validator("name")
     @classmethod
-    def _listed_or_code(cls, value: Any, as_text: ValidatorFunctionWrapHandler) -> str:
-        if ":" in (name := as_listed(as_text(value), COSTS)):
-            return value  # as it came, since its type says whether it may be imported
-        if name not in COSTS:
-            raise ValueError(f"unknown cost; {suggestion(name, [*COSTS, 'module:callable'])}")
-        return name
+    def _is_listed(cls, value: str) -> str:
+        if ":" not in value and (value := as_listed(value, COSTS)) not in COSTS:
+            raise ValueError(f"unknown cost; {suggestion(value, [*COSTS, 'module:callable'])}")
+        return value
+
+
+class EmbeddingCostSpec(CostSpec):
+    name: Annotated[str, OR_CODE] = "cosine"
+    """Any cost of `fit`. It is given the pooled embeddings as unit vectors."""

@@ -24,17 +24,37 @@ class Asked(str):
     """
 
 
+class Given(Asked):
+    """Stands in a recipe for an object of this Python call."""
+
+    value: Any
+
+    @staticmethod
+    def of(value: Any) -> "Given":
+        name = Given(IN_MEMORY + getattr(value, "__name__", type(value).__name__))
+        name.value = value
+        return name
+
+
 def asked(value: Any) -> Any:
     """The user's own settings, with the code that they name marked as asked for."""
     if isinstance(value, Mapping):
         return {key: asked(item) for key, item in value.items()}
-    return Asked(value) if isinstance(value, str) and ":" in value else value
+    return Asked(value) if isinstance(value, str) and ":" in value and not isinstance(value, Asked) else value
+
+
+def names_code(value: str) -> bool:
+    """Where a key takes a file too."""
+    is_spelled_so = re.fullmatch(r"(?!(?i:example|builtin|python):)[^\W\d][\w.]*:[^\W\d]\w*", value)
+    return bool(is_spelled_so) and not os.path.exists(value)
 
 
 def import_asked(key: str, name: str) -> Any:
     """The one place where a recipe's key becomes code."""
+    if isinstance(name, Given):
+        return name.value
     if name.startswith(IN_MEMORY):
-        raise MongeError(f"{key}={name} stands for a function that was passed to `fit`; give it as module:callable")
+        raise MongeError(f"{key}={name} stands for an object that was passed to `fit`; give it as module:callable")
     if not isinstance(name, Asked):
         raise MongeError(
             f"the run's {key} is the Python code {name}, and a run folder alone never imports code; "

@@ -1,16 +1,24 @@
-"""Transport costs. Each takes [B, n] and [B, m] and returns [B]."""
+"""Transport costs. The functions take [B, n] and [B, m] and return [B]."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import copy
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from monge_dist.config.errors import MongeError
+from monge_dist.config.loading import parse
 from monge_dist.config.specs import CostSpec
-from monge_dist.config.trust import import_asked
-from monge_dist.core.protocols import Cost
+from monge_dist.config.trust import Given, asked, import_asked
+from monge_dist.core.protocols import RowFunction
+
+Geodesics = Callable[[Tensor, Tensor, float], Tensor]
+
+_PAIRWISE_VALUES = 2**22
+_CURVED = "∇²yy c depends on x"
 
 
 def quadratic(x: Tensor, y: Tensor) -> Tensor:
@@ -45,66 +53,132 @@ def masked(x: Tensor, y: Tensor, known: list[int]) -> Tensor:
     return (x[:, known] - y[:, known]).square().sum(dim=-1) / x.shape[1]
 
 
-@dataclass(frozen=True)
-class NamedCost:
-    name: str
-    function: Cost
-    on_sphere: bool = False
-    caveat: str | None = None  # why the error bound is not proved for it
-    is_builtin: bool = True
-
-    def view(self, points: Tensor) -> Tensor:
-        """The points with what the cost ignores taken out."""
-        return functional.normalize(points, dim=-1, eps=1e-30) if self.on_sphere else points
-
-    @staticmethod
-    def of_function(function: Cost, name: str) -> "NamedCost":
-        caveat = "it is not known that ∇²xy c is invertible and that ∇²yy c does not depend on x"
-        return NamedCost(name, function, caveat=caveat, is_builtin=False)
-
-
-def resolve_cost(spec: CostSpec) -> NamedCost:
-    if ":" in spec.name:
-        return NamedCost.of_function(import_asked("cost.name", spec.name), str(spec.name))
-    curved = "∇²yy c depends on x"
-    costs = [
-        NamedCost("quadratic", quadratic),
-        NamedCost("cosine", cosine, on_sphere=True, caveat=f"on the sphere, {curved}"),
-        NamedCost("geodesic", partial(geodesic, damping=spec.damping), on_sphere=True, caveat=curved),
-        NamedCost("pnorm", partial(pnorm, p=spec.p), caveat=None if spec.p == 2 else curved),
-        NamedCost("inverse_square", inverse_square, caveat=curved),
-        NamedCost("masked", partial(masked, known=spec.known), caveat="∇²xy c is singular, so the map is not unique"),
-    ]
-    if spec.name == "masked" and not spec.known:
-        raise MongeError("the masked cost needs its columns, such as cost.known=[0,1]")
-    return next(cost for cost in costs if cost.name == spec.name)
-
-
-@torch.enable_grad()
-def try_cost(cost: NamedCost, x: Tensor, y: Tensor) -> list[float]:
-    """Check the cost on real rows, equally many of each side, and return its values."""
-    y = y.clone().requires_grad_()
-    what, widths = f"the cost {cost.name}", f"widths {x.shape[1]} and {y.shape[1]}"
-    if cost.is_builtin and x.shape[1] != y.shape[1]:
-        raise MongeError(f"{what} needs equal widths, and the source and the target have {widths}")
-    try:
-        values = cost.function(x, y)
-    except Exception as error:
-        raise MongeError(f"{what} failed on {x.device.type} tensors of {widths}: {error!r}") from error
-    if not isinstance(values, Tensor) or values.shape != (len(x),):
-        found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
-        raise MongeError(f"{what} returned {found} for {len(x)} rows; it must return a tensor of shape ({len(x)},)")
-    gradient = torch.autograd.grad(values.sum(), y, allow_unused=True)[0] if values.requires_grad else None
-    if gradient is None or not gradient.any():
-        raise MongeError(f"{what} has no gradient in y; write it in differentiable torch operations")
-    if not (finite := values.isfinite() & gradient.isfinite().all(dim=1)).all():
-        row = int(finite.int().argmin())
-        raise MongeError(
-            f"{what} or its gradient is not finite at x = {x[row, :6].tolist()}, y = {y[row, :6].tolist()}"
-        )
-    return values.tolist()
-
-
 def shadow(x: Tensor, y: Tensor) -> Tensor:
     """An example between spaces of different dimension: ½ ‖x's first columns − y‖²."""
     return quadratic(x[:, : y.shape[1]], y)
+
+
+def straight_line(x: Tensor, y: Tensor, t: float) -> Tensor:
+    return torch.lerp(x, y, t)
+
+
+def great_circle(x: Tensor, y: Tensor, t: float) -> Tensor:
+    """The direction turns at a constant rate, and the length changes linearly."""
+    turn = geodesic(x, y)[..., None] / torch.pi
+    ends = (share * torch.sinc(share * turn) * _directions(end) for share, end in ((1 - t, x), (t, y)))
+    return _directions(torch.add(*ends)) * torch.lerp(x.norm(dim=-1, keepdim=True), y.norm(dim=-1, keepdim=True), t)
+
+
+def _directions(points: Tensor) -> Tensor:
+    return functional.normalize(points, dim=-1, eps=1e-30)
+
+
+def _between_directions(cost: RowFunction, x: Tensor, y: Tensor) -> Tensor:
+    return cost(_directions(x), _directions(y))
+
+
+class Cost:
+    """c(x, y), with what is known of its geometry. Wrap a function in it, or subclass it and write `__call__`.
+
+    `function` takes [B, n] and [B, m] and returns [B], differentiably in y. `on_sphere` says that only the points'
+    directions count. `geodesics(x, y, t)` is the point at t on the cheapest path from x to y, for `interpolate`.
+    """
+
+    function: RowFunction | None = None
+    on_sphere = False
+    geodesics: Geodesics | None = None
+    is_quadratic = False  # between the projected points, up to a constant
+    caveat: str | None = "it is not known that ∇²xy c is invertible and that ∇²yy c does not depend on x"
+    named: CostSpec | None = None  # as a recipe spells it
+
+    def __init__(
+        self, function: RowFunction | None = None, *, on_sphere: bool = False, geodesics: Geodesics | None = None
+    ) -> None:
+        self.function, self.on_sphere, self.geodesics = (
+            function,
+            on_sphere or self.on_sphere,
+            geodesics or self.geodesics,
+        )
+
+    @staticmethod
+    def of(cost: "str | RowFunction | CostSpec", **keys: Any) -> "Cost":
+        """From a name, a `module:callable` or a function. `keys` are a recipe's `cost.*`: `Cost.of("pnorm", p=1.5)`."""
+        if callable(cost):
+            return cost if isinstance(cost, Cost) else Cost(cost)
+        spec = cost if isinstance(cost, CostSpec) else parse(CostSpec, asked({"name": cost, **keys}))
+        if ":" not in spec.name:
+            return _builtin(spec)
+        if not callable(found := import_asked("cost.name", spec.name)):
+            raise MongeError(f"cost.name={spec.name} is not a function")
+        own = copy(Cost.of(found() if isinstance(found, type) else found))
+        own.named = spec
+        return own
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        """c(xᵢ, yᵢ): [B, n], [B, m] → [B]."""
+        if self.function is None:
+            raise MongeError("a Cost needs a function, or a subclass with __call__")
+        return self.function(x, y)
+
+    def pairwise(self, x: Tensor, y: Tensor) -> Tensor:
+        """c(xᵢ, yⱼ): [B, n], [M, m] → [B, M]."""
+        pieces = x.split(max(1, _PAIRWISE_VALUES // y.numel()))
+        return torch.cat([self(p.repeat_interleave(len(y), 0), y.repeat(len(p), 1)) for p in pieces]).view(-1, len(y))
+
+    def project(self, points: Tensor) -> Tensor:
+        """The points with what the cost ignores taken out: unit vectors, on the sphere."""
+        return _directions(points) if self.on_sphere else points
+
+    def between_directions(self) -> "Cost":
+        """c(x / ‖x‖, y / ‖y‖)."""
+        if self.on_sphere:
+            return self
+        cost = Cost(partial(_between_directions, self), on_sphere=True, geodesics=self.geodesics and great_circle)
+        cost.named, cost.is_quadratic = self.spec, self.is_quadratic
+        return cost
+
+    @property
+    def spec(self) -> CostSpec:
+        return self.named or CostSpec(name=Given.of(self.function or self))
+
+    @property
+    def is_builtin(self) -> bool:
+        return ":" not in self.spec.name
+
+    @torch.enable_grad()
+    def check(self, x: Tensor, y: Tensor) -> list[float]:
+        what, dims = f"the cost {self.spec.name}", f"dimensions {x.shape[1]} and {y.shape[1]}"
+        try:
+            values = self(x, y := y.clone().requires_grad_())
+        except Exception as error:
+            raise MongeError(f"{what} failed on {x.device.type} tensors of {dims}: {error!r}") from error
+        if not isinstance(values, Tensor) or values.shape != (len(x),):
+            found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise MongeError(f"{what} returned {found} for {len(x)} rows; it must return a tensor of shape ({len(x)},)")
+        gradient = torch.autograd.grad(values.sum(), y, allow_unused=True)[0] if values.requires_grad else None
+        if gradient is None or not gradient.any():
+            raise MongeError(f"{what} has no gradient in y; write it in differentiable torch operations")
+        if not (finite := values.isfinite() & gradient.isfinite().all(dim=1)).all():
+            row = int(finite.int().argmin())
+            raise MongeError(
+                f"{what} or its gradient is not finite at x = {x[row, :6].tolist()}, y = {y[row, :6].tolist()}"
+            )
+        return values.tolist()
+
+
+def _builtin(spec: CostSpec) -> Cost:
+    if spec.name == "masked" and not spec.known:
+        raise MongeError("the masked cost needs its columns, such as cost.known=[0,1]")
+    # Each with why the error bound is not proved for it.
+    costs: dict[str, tuple[RowFunction, Geodesics | None, str | None]] = {
+        "quadratic": (quadratic, straight_line, None),
+        "cosine": (cosine, great_circle, f"on the sphere, {_CURVED}"),
+        "geodesic": (partial(geodesic, damping=spec.damping), great_circle, _CURVED),
+        "pnorm": (partial(pnorm, p=spec.p), straight_line, None if spec.p == 2 else _CURVED),
+        "inverse_square": (inverse_square, None, _CURVED),
+        "masked": (partial(masked, known=spec.known), None, "∇²xy c is singular, so the map is not unique"),
+    }
+    function, geodesics, caveat = costs[spec.name]
+    cost = Cost(function, on_sphere=geodesics is great_circle, geodesics=geodesics)
+    cost.named, cost.caveat, cost.is_quadratic = spec, caveat, function in (quadratic, cosine)
+    return cost

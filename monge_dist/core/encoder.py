@@ -19,7 +19,7 @@ class Encoder(Protocol):
         """The ids, [tokens, 1] with no padding, and how many captions fill the context."""
 
     def encode_ids(self, ids: Ragged) -> Rows:
-        """`text`: pooled embeddings [rows, width]. `tokens`: the ragged per-token encodings. Both in fp16."""
+        """`text`: pooled embeddings [rows, dim]. `tokens`: the ragged per-token encodings. Both in fp16."""
 
     def encode_captions(self, captions: Sequence[str]) -> Rows:
         """The two in one."""
@@ -28,4 +28,4 @@ class Encoder(Protocol):
         """The photo at the model's input size."""
 
     def encode_images(self, prepared: Sequence) -> np.ndarray:
-        """Raw embeddings [rows, width], in fp16."""
+        """Raw embeddings [rows, dim], in fp16."""

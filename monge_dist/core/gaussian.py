@@ -43,6 +43,11 @@ class Gaussian:
         """Root mean square of the coordinates' standard deviations."""
         return float(self.deviations.square().mean().sqrt())
 
+    @property
+    def embedding_shrink(self) -> float:
+        """Stronger than the oracle's, since for CLIP's two sides a map near the identity keeps more of a caption."""
+        return 1 / (1 + self.rows / (2 * len(self.mean)))
+
     def shrunk(self, shrink: float) -> Tensor:
         """The covariance, moved by `shrink` towards the multiple of the identity with the same trace."""
         return (1 - shrink) * self.covariance + shrink * self.spread**2 * torch.eye(len(self.mean))
@@ -70,13 +75,8 @@ def monge_matrix(source: Tensor, target: Tensor) -> Tensor:
 
 def oracle_shrink(side: Gaussian) -> float:
     """The oracle-approximating shrinkage estimate for the side's correlations, capped by `embedding_shrink`."""
-    width, squares = float(side.correlation.trace()), float(side.correlation.square().sum())
-    return min(embedding_shrink(side), (squares + width**2) / max((side.rows + 1) * (squares - width), 1e-9))
-
-
-def embedding_shrink(side: Gaussian) -> float:
-    """Stronger, since for CLIP's two sides a map near the identity keeps more of a caption's detail."""
-    return 1 / (1 + side.rows / (2 * len(side.mean)))
+    dim, squares = float(side.correlation.trace()), float(side.correlation.square().sum())
+    return min(side.embedding_shrink, (squares + dim**2) / max((side.rows + 1) * (squares - dim), 1e-9))
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,6 @@ class CanonicalCoordinates:
     encode_target: Tensor
     decode_target: Tensor
     scales: Tensor  # descending, with a mean square of 1
-    cost_unit: float  # ⟨x − m_a, y − m_b⟩ / ⟨z, w⟩
 
     @staticmethod
     def of(source: Gaussian, target: Gaussian, shrink: float) -> "CanonicalCoordinates":
@@ -107,7 +106,6 @@ class CanonicalCoordinates:
             to_target / unit.sqrt(),
             to_source.T * unit.sqrt(),
             (values / unit).sqrt(),
-            float(unit),
         )
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from monge_dist.core.gaussian import Gaussian, covariance_factor
-from monge_dist.core.protocols import Cost
+from monge_dist.core.protocols import RowFunction
 
 _ITERATIONS = 25
 
 
 @dataclass(frozen=True)
 class LinearStart:
-    """T(z) = z · linear is near the best reply to f(w) = −⟨slope, w⟩ − ½ wᵀ · curvature · w."""
+    """T(z) = z · linear nearly attains the c-transform of f(w) = −⟨slope, w⟩ − ½ wᵀ · curvature · w."""
 
     linear: Tensor
     slope: Tensor
@@ -21,7 +21,9 @@ class LinearStart:
     steepness: float  # how much the cost's gradient in one coordinate of w varies
 
 
-def cheapest_linear_start(cost: Cost, z: Tensor, source: Gaussian, target: Gaussian, shrink: float) -> LinearStart:
+def cheapest_linear_start(
+    cost: RowFunction, z: Tensor, source: Gaussian, target: Gaussian, shrink: float
+) -> LinearStart:
     """Search the linear maps between the two covariances, which differ by a rotation, for the cheapest on `z`."""
     a, b = covariance_factor(source, shrink), covariance_factor(target, shrink)
     whiten = torch.linalg.pinv(a).T
@@ -57,7 +59,7 @@ def cheapest_linear_start(cost: Cost, z: Tensor, source: Gaussian, target: Gauss
     return LinearStart(whiten @ rotation @ b.T, -slopes.mean(dim=0), curvature, cost_steepness(cost, z, w))
 
 
-def _with_minima(curvature: Tensor, cost: Cost, z: Tensor, w: Tensor) -> Tensor:
+def _with_minima(curvature: Tensor, cost: RowFunction, z: Tensor, w: Tensor) -> Tensor:
     """Where the cost is flatter than on average, the fit puts w on a maximum of c − f, and the map would run away."""
     values, basis = torch.linalg.eigh(curvature)
     nudges = 0.05 * torch.randn(w.shape, dtype=w.dtype, generator=torch.Generator().manual_seed(0))
@@ -69,14 +71,14 @@ def _with_minima(curvature: Tensor, cost: Cost, z: Tensor, w: Tensor) -> Tensor:
     return curvature
 
 
-def cost_steepness(cost: Cost, z: Tensor, w: Tensor) -> float:
+def cost_steepness(cost: RowFunction, z: Tensor, w: Tensor) -> float:
     """How much the gradient at a point changes when another source is sent there. Medians, since it can be singular."""
     change = _value_and_slopes(cost, z, w)[1] - _value_and_slopes(cost, z.roll(1, 0), w)[1]
     sizes = change.square().mean(dim=1).sqrt()
     return float(sizes[sizes > 0].median().nan_to_num(1.0))
 
 
-def _value_and_slopes(cost: Cost, z: Tensor, w: Tensor) -> tuple[float, Tensor]:
+def _value_and_slopes(cost: RowFunction, z: Tensor, w: Tensor) -> tuple[float, Tensor]:
     w = w.detach().requires_grad_()
     values = cost(z, w)
     slopes = torch.autograd.grad(values.sum(), w)[0].nan_to_num(0, 0, 0)

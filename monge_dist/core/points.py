@@ -8,8 +8,8 @@ from torch import Tensor
 class Captions(NamedTuple):
     """Laid out as `core/layout.py` describes, with one spare place after each caption's tokens."""
 
-    pooled: Tensor  # [captions, width]
-    tokens: Tensor  # [rows, length, token width]
+    pooled: Tensor  # [captions, dim]
+    tokens: Tensor  # [rows, length, token dim]
     starts: Tensor  # [rows, length]
     lasts: Tensor  # [captions]: the spare places
 

@@ -11,10 +11,10 @@ from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.damage import SkipBudget
 from monge_dist.core.layout import HostArrays
 
-Cost = Callable[[Tensor, Tensor], Tensor]
-"""c(x, y) for each row: [B, n], [B, m] -> [B], never reduced."""
+RowFunction = Callable[[Tensor, Tensor], Tensor]
+"""Such as c(x, y), for each row: [B, n], [B, m] -> [B], never reduced."""
 
-Loss = Callable[[Any], dict[str, Tensor]]
+Loss = Callable[..., dict[str, Tensor]]
 """Values for each row of a batch, [B] each. The mean of `loss` is minimised, and the means of all are logged."""
 
 Piece = tuple[dict[str, Tensor], ...]
@@ -49,7 +49,7 @@ class Stream(Stateful, Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """Some updates of one network. An objective is a sequence of phases, and a round runs each once."""
+    """Some updates of one network. A solver gives a sequence of phases, and a round runs each once."""
 
     network: str
     updates: int
@@ -60,7 +60,7 @@ class Phase:
 
     @staticmethod
     def of(network: str, spec: NetworkSpec, streams: Sequence[Stream], loss: Loss) -> "Phase":
-        """A phase whose batches are tuples, with one member from each stream."""
+        """`loss` takes a batch from each stream, and returns [B] values by name. The mean of `loss` is minimised."""
 
         def draw() -> list[tuple]:
             return list(zip(*(stream.draw(spec.batches) for stream in streams), strict=True))
@@ -68,14 +68,14 @@ class Phase:
         finishers = [stream.finish for stream in streams]
 
         def piece_loss(piece: Piece) -> dict[str, Tensor]:
-            return loss(tuple(finish(tensors) for finish, tensors in zip(finishers, piece, strict=True)))
+            return loss(*[finish(tensors) for finish, tensors in zip(finishers, piece, strict=True)])
 
         return Phase(network, spec.updates, spec.lr, spec.batches * streams[0].batch, draw, piece_loss)
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """How good the networks are, judged without pairs."""
+class Validation:
+    """How good the networks are. A lower `error` is better, and a `fault` sends the run back to its last good state."""
 
     error: float  # up to a constant
     fault: str | None  # how the map is broken, if it is
@@ -83,22 +83,24 @@ class Verdict:
     leeway: float = 0  # later weights are kept though their error exceeds the least by this, beyond that noise
 
     @staticmethod
-    def of_terms(terms: Sequence[Tensor]) -> "Verdict":
-        return replace(Verdict.of_error(sum(float(term.mean()) for term in terms)), error_terms=terms)
+    def of_terms(terms: Sequence[Tensor]) -> "Validation":
+        """From values for each row, whose means add up to the error. Their spread tells a real change from noise."""
+        return replace(Validation.of_error(sum(float(term.mean()) for term in terms)), error_terms=terms)
 
     @staticmethod
-    def of_error(error: float, leeway: float = 0) -> "Verdict":
-        return Verdict(error, None if math.isfinite(error) else "the held-out error is not finite", leeway=leeway)
+    def of_error(error: float, leeway: float = 0) -> "Validation":
+        """Later weights are kept unless their error exceeds the least so far by more than `leeway`."""
+        return Validation(error, None if math.isfinite(error) else "the held-out error is not finite", leeway=leeway)
 
 
 @dataclass(frozen=True)
 class Task:
-    """All that a job gives the loop. The network named `map` is the one that is exported."""
+    """All that the loop needs. The network named `map` is the one that is exported."""
 
     networks: dict[str, nn.Module]
     phases: Sequence[Phase]
     streams: dict[str, Stream]
     scores: Mapping[str, Score] = field(default_factory=dict)  # only ever logged
-    judge: Callable[[nn.ModuleDict], Verdict] | None = None  # chooses the weights to keep, on the main rank
+    validate: Callable[[nn.ModuleDict], Validation] | None = None  # chooses the weights to keep, on the main rank
     skip_budget: SkipBudget = field(default_factory=SkipBudget)
     is_static: bool = False  # its losses are pure tensor operations, so they can be compiled and replayed

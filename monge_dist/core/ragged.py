@@ -14,7 +14,7 @@ def segment_indices(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ragged:
-    values: np.ndarray  # [sum of lengths, width]
+    values: np.ndarray  # [sum of lengths, dim]
     lengths: np.ndarray  # [rows]
 
     @cached_property

@@ -25,7 +25,7 @@ _WIDTH_KEYS = {
     KANDINSKY_2_1: ("unet", "cross_attention_dim"),
     KANDINSKY_2_2: ("unet", "encoder_hid_dim"),
 }
-# The pipelines do not name their CLIP model, but among the published ones the width tells.
+# The pipelines do not name their CLIP model, but among the published ones the dimension tells.
 _PUBLISHED_CLIPS = {
     768: ClipId(name=DEFAULT_CLIP, pretrained="openai"),
     1024: ClipId(name="ViT-H-14", pretrained="laion2b_s32b_b79k"),
@@ -47,27 +47,27 @@ _WITHDRAWN = "stabilityai/stable-diffusion-2-1-unclip"
 class DecoderFiles:
     path: str  # a folder, or a name on the Hugging Face hub
     family: str
-    width: int
+    dim: int
     clip: ClipId | None
 
     @staticmethod
-    def find(spec: DecoderSpec, clip: ClipId | None, width: int | None) -> "DecoderFiles":
+    def find(spec: DecoderSpec, clip: ClipId | None, dim: int | None) -> "DecoderFiles":
         """Refuses a decoder that was made for other embeddings than these, as far as they are known."""
         name = spec.name or ""
         try:
             files = _describe(expand_builtin(name))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise MongeError(f"cannot open the decoder {name}: {describe(error)}{_advice(name)}") from error
-        if width and files.width != width:
+        if dim and files.dim != dim:
             raise MongeError(
-                f"the decoder {name} takes embeddings of width {files.width}, and the images' have {width}"
+                f"the decoder {name} takes embeddings of dimension {files.dim}, and the images' have {dim}"
             )
         if clip and files.clip and clip != files.clip and not spec.same_clip:
             raise MongeError(
                 f"the decoder {name} was made for the CLIP model {files.clip}, and the embeddings are from {clip}; "
                 "if that is the same model by another name, set decoder.same_clip=true"
             )
-        return DecoderFiles(files.path, files.family, files.width, clip or files.clip)
+        return DecoderFiles(files.path, files.family, files.dim, clip or files.clip)
 
     @property
     def runs_clip(self) -> bool:
@@ -114,8 +114,8 @@ def _describe(path: str) -> DecoderFiles:
     if not all(map(_is_known, parts)) or any(Path(path).glob("*/*.py")):
         raise MongeError(f"the decoder {path} brings or names code of its own, which is never run")
     part, key = _WIDTH_KEYS[family]
-    width = _read(path, f"{part}/config.json")[key]
-    return DecoderFiles(path, family, width, _PUBLISHED_CLIPS.get(width))
+    dim = _read(path, f"{part}/config.json")[key]
+    return DecoderFiles(path, family, dim, _PUBLISHED_CLIPS.get(dim))
 
 
 def _is_known(part: object) -> bool:

@@ -27,16 +27,16 @@ def _cap(pole: int) -> Callable[[np.random.Generator], np.ndarray]:
     return sample
 
 
-def gaussian_law(width: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def gaussian_law(dim: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """A mean, and a factor L of the covariance LᵀL, with deviations from ½ to 2 along random axes."""
-    axes = np.linalg.qr(random.standard_normal((width, width)))[0]
-    return random.standard_normal(width), np.geomspace(0.5, 2, width)[:, None] * axes
+    axes = np.linalg.qr(random.standard_normal((dim, dim)))[0]
+    return random.standard_normal(dim), np.geomspace(0.5, 2, dim)[:, None] * axes
 
 
-def _gaussian(width: int) -> Callable[[np.random.Generator], np.ndarray]:
+def _gaussian(dim: int) -> Callable[[np.random.Generator], np.ndarray]:
     def sample(random: np.random.Generator) -> np.ndarray:
-        mean, factor = gaussian_law(width, random)
-        return mean + random.standard_normal((10 * ROWS, width)) @ factor
+        mean, factor = gaussian_law(dim, random)
+        return mean + random.standard_normal((10 * ROWS, dim)) @ factor
 
     return sample
 

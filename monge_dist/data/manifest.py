@@ -1,6 +1,7 @@
 """What a shard set says about itself. `docs/shards.md` describes the format."""
 
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
@@ -45,11 +46,11 @@ class Part(BaseModel):
         return sum(shard.rows for shard in self.shards)
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, serialize_by_alias=True):
     format_version: int = FORMAT_VERSION
     clip: ClipId | None
     block_rows: _Size
-    widths: dict[str, _Size]
+    dims: dict[str, _Size] = Field(alias="widths")
     norms: dict[str, float]
     parts: dict[PartName, Part]
     pixels: tuple[_Size, _Size, _Size] | None = None  # channels, height and width, in a set of images
@@ -62,8 +63,8 @@ class Manifest(BaseModel):
         first, *others = pieces
         whole = first.model_copy(deep=True)
         for piece in others:
-            for field, width in piece.widths.items():
-                whole.note_width(field, width)
+            for field, dim in piece.dims.items():
+                whole.note_dim(field, dim)
             for name, part in piece.parts.items():
                 own = whole.parts[name]
                 if name in piece.norms:
@@ -78,9 +79,9 @@ class Manifest(BaseModel):
             whole.changed = dict(Counter(whole.changed) + Counter(piece.changed))
         return whole
 
-    def note_width(self, field: str, width: int) -> None:
-        if self.widths.setdefault(field, width) != width:
-            raise MongeError(f"the input has {field} embeddings of widths {self.widths[field]} and {width}")
+    def note_dim(self, field: str, dim: int) -> None:
+        if self.dims.setdefault(field, dim) != dim:
+            raise MongeError(f"the input has {field} embeddings of dimensions {self.dims[field]} and {dim}")
 
     @property
     def shards(self) -> list[Shard]:
@@ -99,10 +100,10 @@ class Manifest(BaseModel):
             raise ValueError(f"its parts are not {', '.join(names)}")
         for name, part in self.parts.items():
             needed = {"pixels"} if self.pixels else {"text", "image"} if name == "test" else {name}
-            widths = _NUMERIC_FIELDS.intersection(part.fields)
+            dims = _NUMERIC_FIELDS.intersection(part.fields)
             has_norm = self.pixels or name == "test" or name in self.norms
-            if part.shards and not (needed <= set(part.fields) and widths <= self.widths.keys() and has_norm):
-                raise ValueError(f"the part {name} lacks a field, a width or its norm")
+            if part.shards and not (needed <= set(part.fields) and dims <= self.dims.keys() and has_norm):
+                raise ValueError(f"the part {name} lacks a field, a dimension or its norm")
         return self
 
     @staticmethod
@@ -125,3 +126,7 @@ class Manifest(BaseModel):
         """Changes with the content of any shard, and not with where the set is kept."""
         checksums = "".join(shard.sha256 for shard in self.shards)
         return hashlib.sha256(checksums.encode()).hexdigest()
+
+
+def is_shard_set(url: str | os.PathLike[str]) -> bool:
+    return not (place := Location.of(url)).is_file() and (place / MANIFEST_NAME).exists()

@@ -17,16 +17,16 @@ class PositionNoise:
     Drawing fresh numbers for each position would cost a generator per row; this is one gather on the device.
     """
 
-    def __init__(self, width: int, seed: Sequence[int], device: torch.device) -> None:
+    def __init__(self, dim: int, seed: Sequence[int], device: torch.device) -> None:
         random = np.random.default_rng(seed)
         self.salt = int(random.integers(2**63, dtype=np.uint64))
-        table = torch.from_numpy(random.standard_normal(2**_TABLE_BITS + width, dtype=np.float32))
-        self.table, self.width = table.to(device), width
+        table = torch.from_numpy(random.standard_normal(2**_TABLE_BITS + dim, dtype=np.float32))
+        self.table, self.dim = table.to(device), dim
 
     def offsets(self, positions: np.ndarray) -> np.ndarray:
         return (scrambled(positions, self.salt) >> np.uint64(64 - _TABLE_BITS)).astype(np.int64)
 
     def __call__(self, offsets: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # it might give the overlapping rows a memory of their own: many gigabytes
-            return self.table[offsets[:, None] + torch.arange(self.width, device=offsets.device)]
-        return self.table.unfold(0, self.width, 1).index_select(0, offsets)
+            return self.table[offsets[:, None] + torch.arange(self.dim, device=offsets.device)]
+        return self.table.unfold(0, self.dim, 1).index_select(0, offsets)

@@ -1,6 +1,7 @@
-"""One side of a `fit`, held in memory."""
+"""One side of a `fit`, as it was read."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,16 +22,21 @@ from monge_dist.data.tables.coordinates import (
     not_coordinates,
     refuse_doubtful,
 )
+from monge_dist.data.tables.items import CUT
 from monge_dist.data.tables.sheet import Sheet
+from monge_dist.data.tables.spilling import joined
+from monge_dist.data.tables.table import in_chunks
 
-LEAST_ROWS = 20
+LEAST_ROWS = 10
 MOST_COLUMNS = 4096
 MOST_HELD_OUT = 20_000
 _LEAST_WEIGHTED_ROWS = 2**17
 
 
 def as_sheet(data: Any, role: str, columns: list[str] | None = None) -> Sheet:
-    """`data` is a path, a URL, an array, a tensor, a sparse matrix or a data frame."""
+    """`data` is a path, a URL, an array, a tensor, a sparse matrix, a data frame, or a sheet already."""
+    if isinstance(data, Sheet):
+        return data
     if isinstance(data, str) and data.startswith(IN_MEMORY):
         raise MongeError(f"the {role} of this run was a Python object; call monge_dist.fit with it again")
     if isinstance(data, str) and data.startswith(EXAMPLE):
@@ -50,6 +56,10 @@ def _coordinates(sheet: Sheet, stated: list[str] | None, weights: list[int], rol
     return chosen, sheet.table(chosen, reasons)
 
 
+def _columns(values: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
+    return joined(chunk.take(chosen, axis=1) for chunk in in_chunks(values))
+
+
 def _checked_weights(table: Table, rows: int, origin: str) -> np.ndarray:
     if (values := table.whole()).shape != (rows, 1):
         raise MongeError(f"{table.origin} has shape {values.shape}, and {origin} has {rows} rows, each with one weight")
@@ -63,11 +73,12 @@ def _checked_weights(table: Table, rows: int, origin: str) -> np.ndarray:
 @dataclass(frozen=True)
 class Samples:
     origin: str
-    values: np.ndarray  # [rows, width]
+    values: np.ndarray  # [rows, dim]
     names: list[str] | None
     weights: np.ndarray | None = None
     left_out: list[str] = field(default_factory=list)  # the table's other columns
     account: str = ""  # of what was read, for the user
+    is_cut: bool = False  # from an iterable that went on
 
     @staticmethod
     def read(data: Any, weights: Any, role: str, columns: list[str] | None = None) -> "Samples":
@@ -77,28 +88,28 @@ class Samples:
         if isinstance(weights, str) and not own_weights and not Location.of(weights).exists():
             raise MongeError(f"the weights {weights!r} are neither a column of {sheet.origin} nor a file")
         chosen, table = _coordinates(sheet, columns, own_weights, role)
-        if table.width > MOST_COLUMNS:
-            raise MongeError(f"{table.origin} has {table.width} columns; the limit is {MOST_COLUMNS}")
+        if table.dim > MOST_COLUMNS:
+            raise MongeError(f"{table.origin} has {table.dim} columns; the limit is {MOST_COLUMNS}")
         values = sheet.table(chosen + own_weights).whole()
         if own_weights:
-            values, weights = np.ascontiguousarray(values[:, : table.width]), values[:, table.width :]
+            values, weights = _columns(values, range(table.dim)), np.array(values[:, table.dim :])
         if weights is not None:
             weights = _checked_weights(certain_table(as_sheet(weights, f"{role}'s weights")), len(values), table.origin)
         if len(values) < LEAST_ROWS:
             raise MongeError(f"{table.origin} has {len(values)} rows; a map needs at least {LEAST_ROWS}")
-        if (values == values[0]).all():
+        if all((chunk == values[0]).all() for chunk in in_chunks(values)):
             raise MongeError(f"all rows of {table.origin} are the same point")
         if sheet.remarks and values[-1].any() and np.allclose(values[-1], values[:-1].sum(axis=0), 1e-4, 0):
             raise MongeError(f"the last row of {table.origin} is the total of the others; remove it")
         account = f"{role}: {len(values):,} rows, {table.understanding()}"
-        return Samples(table.origin, values, table.names, weights, list(table.left_out), account)
+        return Samples(table.origin, values, table.names, weights, list(table.left_out), account, CUT in sheet.remarks)
 
     def aligned_to(self, source: "Samples", by_position: bool) -> "Samples":
         """With the same column names as the `source`, these columns take its order.
 
         `by_position` says that the cost compares each column with the one in the same place.
         """
-        if not self.names or not source.names or self.names == source.names or self.width != source.width:
+        if not self.names or not source.names or self.names == source.names or self.dim != source.dim:
             return self
         if (order := matching_order(source.names, self.names)) is None:
             if by_position and (pair := crossed_pair(source.names, self.names)):
@@ -111,10 +122,10 @@ class Samples:
         if order == sorted(order):
             return self
         account = f"{self.account}; put in the source's order, by name"
-        return replace(self, values=self.values[:, order], names=[self.names[n] for n in order], account=account)
+        return replace(self, values=_columns(self.values, order), names=[self.names[n] for n in order], account=account)
 
     @property
-    def width(self) -> int:
+    def dim(self) -> int:
         return self.values.shape[1]
 
     @property

@@ -1,7 +1,7 @@
 """Reading single blocks of a shard set by byte range."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
@@ -11,13 +11,14 @@ from zlib_ng import zlib_ng
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import StreamedDataSpec
 from monge_dist.core.damage import DamagedShard, SkipBudget
-from monge_dist.core.ragged import Rows, concatenate, row_count, take
+from monge_dist.core.ragged import Rows, row_count, take
 from monge_dist.data.blocks import ShardIndex, decode_block
 from monge_dist.data.gathering import OpenBlock
 from monge_dist.data.manifest import MANIFEST_NAME, Extent, Manifest, PartName, Shard
 from monge_dist.data.node_cache import NodeCache
 from monge_dist.data.recycling import Content, Recycler, read_local
 from monge_dist.data.storage import Location
+from monge_dist.data.stream import Blocks
 
 _MOST_STAND_INS_TRIED = 50
 _MOST_WEB_PROBES = 32
@@ -30,6 +31,9 @@ class ShardSet:
         self.url, self.spec, self.folder = url, spec, Location.of(url)
         self.manifest = Manifest.read(self.folder)
         self.skip_budget = SkipBudget(spec.skip_budget if spec else 0)
+
+    def __str__(self) -> str:
+        return str(self.folder)
 
     @cached_property
     def starts(self) -> dict[str, int]:
@@ -51,7 +55,7 @@ class ShardSet:
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
 
-    def part(self, name: PartName, fields: Sequence[str] | None = None) -> "PartReader":
+    def part(self, name: PartName, fields: Sequence[str] | None = None) -> Blocks:
         return PartReader(self, name, self.manifest.parts[name].fields if fields is None else fields)
 
     def missing_shards(self) -> list[DamagedShard]:
@@ -74,7 +78,7 @@ class ShardSet:
         if faults := list(map(str, self.missing_shards())):
             return faults
         for name, part in self.manifest.parts.items():
-            reader = self.part(name)
+            reader = PartReader(self, name, part.fields)
             for number, shard in enumerate(part.shards):
                 try:
                     reader.verify_shard(number, shard)
@@ -83,7 +87,7 @@ class ShardSet:
         return faults
 
 
-class PartReader:
+class PartReader(Blocks):
     """Some fields of one part, as numbered blocks."""
 
     def __init__(self, shards: ShardSet, name: PartName, fields: Sequence[str]) -> None:
@@ -97,9 +101,6 @@ class PartReader:
         kept_indexes = 1 + _MOST_INDEXED_BLOCKS * len(self.shards) // max(1, len(self.block_sizes))
         self._index = lru_cache(maxsize=kept_indexes)(self._read_index)
         self.recycler = Recycler()
-
-    def __len__(self) -> int:
-        return int(self.block_sizes.sum())
 
     def read_block(self, block: int) -> Rows:
         try:
@@ -123,7 +124,7 @@ class PartReader:
 
     def _open(self, block: int, recycler: Recycler | None = None) -> OpenBlock:
         number = int(self.first_blocks.searchsorted(block, side="right")) - 1
-        index, rows, widths = self._index(number), self.block_sizes[block], self.set.manifest.widths
+        index, rows, dims = self._index(number), self.block_sizes[block], self.set.manifest.dims
 
         def expect(agrees: bool) -> None:
             if not agrees:
@@ -137,7 +138,7 @@ class PartReader:
 
         def read_values(name: str) -> np.ndarray:
             values = opened.read_values(name)
-            expect((name in opened.lengths or len(values) == rows) and values.shape[1:] in ((), (widths.get(name),)))
+            expect((name in opened.lengths or len(values) == rows) and values.shape[1:] in ((), (dims.get(name),)))
             return values
 
         expect(len(index) == self.first_blocks[number + 1] - self.first_blocks[number])
@@ -145,24 +146,6 @@ class PartReader:
         opened = decode_block(read_member, self.fields)
         expect(all(len(lengths) == rows for lengths in opened.lengths.values()))
         return OpenBlock(self.fields, opened.lengths, read_values)
-
-    def blocks(self) -> Iterator[Rows]:
-        return map(self.read_block, range(len(self.block_sizes)))
-
-    def spread_blocks(self, rows: int) -> Iterator[Rows]:
-        """Blocks of about `rows` rows in all, evenly spaced, since shards are often sorted."""
-        total = len(self.block_sizes)
-        count = min(total, -(-rows * total // len(self)))
-        return map(self.read_block, ((2 * np.arange(count) + 1) * total // (2 * count)).tolist())
-
-    def sample(self, rows: int) -> Rows:
-        return take(concatenate(list(self.spread_blocks(rows))), slice(rows))
-
-    def scattered_sample(self, rows: int, blocks: int = 32) -> Rows:
-        """In random order and from many blocks. Two readers of one part give the same rows."""
-        random = np.random.default_rng(0)
-        chosen = list(self.spread_blocks(max(rows, blocks * len(self) // len(self.block_sizes))))
-        return take(concatenate(chosen), random.permutation(sum(map(row_count, chosen)))[:rows])
 
     def verify_shard(self, number: int, shard: Shard) -> None:
         location = self.folder / shard.name

@@ -116,7 +116,7 @@ class ShardWriter:
         for field, column in rows.items():
             values = column.values if isinstance(column, Ragged) else column
             if values.ndim == 2:
-                self.manifest.note_width(field, values.shape[1])
+                self.manifest.note_dim(field, values.shape[1])
             if field == part:  # the training embeddings
                 sample = values[:: max(1, count // _NORM_ROWS)] if values.dtype == np.float16 else values
                 mean = np.linalg.norm(sample.astype(np.float32, copy=False), axis=1).mean()

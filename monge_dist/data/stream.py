@@ -1,5 +1,6 @@
 """Endless batches from numbered blocks, read ahead in threads."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,14 +17,33 @@ from monge_dist.data.gathering import Gatherer, OpenBlock
 from monge_dist.data.order import VERSION, SampleOrder, Window
 
 PARALLEL_READS = 8  # hides the latency of remote storage
-_BLOCK_ROWS = 1024
+BLOCK_ROWS = 1024
 
 
-class Blocks(Protocol):
-    @property
-    def block_sizes(self) -> np.ndarray: ...
+class Blocks(ABC):
+    """Rows that can be read in any order, a numbered block at a time."""
 
+    block_sizes: np.ndarray
+
+    @abstractmethod
     def read_block(self, block: int) -> Rows: ...
+
+    def __len__(self) -> int:
+        return int(self.block_sizes.sum())
+
+    def blocks(self) -> Iterator[Rows]:
+        return map(self.read_block, range(len(self.block_sizes)))
+
+    def spread_blocks(self, rows: int) -> Iterator[Rows]:
+        """Blocks of about `rows` rows in all, evenly spaced, since shards are often sorted."""
+        total = len(self.block_sizes)
+        count = min(total, -(-rows * total // len(self)))
+        return map(self.read_block, ((2 * np.arange(count) + 1) * total // (2 * count)).tolist())
+
+    def scattered_sample(self, rows: int, blocks: int = 32) -> Rows:
+        """In random order and from many blocks. Two readers of one part give the same rows."""
+        chosen = list(self.spread_blocks(max(rows, blocks * len(self) // len(self.block_sizes))))
+        return take(concatenate(chosen), np.random.default_rng(0).permutation(sum(map(row_count, chosen)))[:rows])
 
 
 @runtime_checkable
@@ -33,17 +53,21 @@ class StoredBlocks(Protocol):
     def open_block(self, block: int) -> OpenBlock: ...
 
 
-class RowBlocks:
+def block_sizes(rows: int) -> np.ndarray:
+    return np.diff(np.append(np.arange(0, rows, BLOCK_ROWS), rows))
+
+
+class RowBlocks(Blocks):
     """Rows in memory, or those of them that `chosen` numbers, as blocks."""
 
     def __init__(self, rows: Rows, chosen: np.ndarray | None = None) -> None:
         self.rows, chosen = rows, np.arange(row_count(rows)) if chosen is None else chosen
         # A small set is repeated, so that the stream does not plan a new epoch for every batch. Tokens are too large.
-        self.chosen = np.tile(chosen, 1 if "tokens" in rows else max(1, 32 * _BLOCK_ROWS // len(chosen)))
-        self.block_sizes = np.diff(np.append(np.arange(0, len(self.chosen), _BLOCK_ROWS), len(self.chosen)))
+        self.chosen = np.tile(chosen, 1 if "tokens" in rows else max(1, 32 * BLOCK_ROWS // len(chosen)))
+        self.block_sizes = block_sizes(len(self.chosen))
 
     def read_block(self, block: int) -> Rows:
-        return take(self.rows, self.chosen[block * _BLOCK_ROWS : (block + 1) * _BLOCK_ROWS])
+        return take(self.rows, self.chosen[block * BLOCK_ROWS : (block + 1) * BLOCK_ROWS])
 
 
 @dataclass(frozen=True)

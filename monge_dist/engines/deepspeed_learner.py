@@ -9,6 +9,7 @@ import torch
 from torch import distributed, nn
 
 from monge_dist.config.recipe import Recipe
+from monge_dist.core.soap import Soap
 from monge_dist.engines.learners import GivenGradient, Learner
 from monge_dist.engines.world import World
 
@@ -54,12 +55,23 @@ class _DataParallelOnly:
         return 0
 
 
+class _TorchSoap(torch.optim.Optimizer):
+    """DeepSpeed takes no other kind."""
+
+    def __init__(self, soap: Soap) -> None:
+        super().__init__(soap.param_groups[0]["params"], {"lr": 0.0})
+        self.soap = soap
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.soap.step()
+
+
 class DeepSpeedLearner(Learner):
     def __init__(self, network: nn.Module, recipe: Recipe, dtype: torch.dtype, world: World) -> None:
         super().__init__(network, recipe, dtype, world)
         self.wrapped = deepspeed.initialize(
             model=GivenGradient(self.trained, self.gradients),
-            optimizer=self.optimizer,
+            optimizer=_TorchSoap(self.optimizer) if isinstance(self.optimizer, Soap) else self.optimizer,
             config=deepspeed_config(recipe, dtype),
             mpu=_DataParallelOnly(),
         )[0]

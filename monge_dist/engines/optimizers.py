@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from monge_dist.config.specs import OptimizerSpec
+from monge_dist.core.soap import Soap
 from monge_dist.engines.flat_weights import FlatWeights
 from monge_dist.engines.step_guard import StepGuard
 
@@ -68,27 +69,22 @@ class FlatAdamW(torch.optim.Optimizer):
             self.state[self.shard] = moments | {"step": states[0]["step"].to(self.shard, copy=True)}
 
 
-def build_optimizer(weights: FlatWeights, spec: OptimizerSpec, guard: StepGuard) -> torch.optim.Optimizer:
-    if spec.kind == "adamw":
-        return FlatAdamW(weights, spec, guard)
-    from pytorch_optimizer import SOAP
+class GuardedSoap(Soap):
+    """It cannot refuse on the device, so the host waits for the guard."""
 
-    class GuardedSoap(SOAP):
-        """It cannot refuse on the device, so the host waits for the guard."""
+    def __init__(self, weights: FlatWeights, spec: OptimizerSpec, guard: StepGuard) -> None:
+        super().__init__(weights.parameters, spec.betas, 20, _LARGEST_PRECONDITIONER, spec.weight_decay, eps=1e-20)
+        self.guard = guard
 
-        def step(self, closure: None = None) -> None:  # type: ignore[override]
-            gradients = [parameter.grad for parameter in weights.parameters if parameter.grad is not None]
-            divisor, refused = guard.examine(torch.nn.utils.parameters_to_vector(g.contiguous() for g in gradients))
-            if not refused:
-                if divisor is not None:
-                    torch._foreach_div_(gradients, divisor)
-                super().step()
+    @torch.no_grad()
+    def step(self) -> None:
+        gradients = [parameter.grad for parameter in self.param_groups[0]["params"]]
+        divisor, refused = self.guard.examine(torch.cat([gradient.flatten() for gradient in gradients]))
+        if not refused:
+            if divisor is not None:
+                torch._foreach_div_(gradients, divisor)
+            super().step()
 
-    return GuardedSoap(
-        weights.parameters,
-        betas=spec.betas,
-        weight_decay=spec.weight_decay,
-        precondition_frequency=20,
-        max_precondition_dim=_LARGEST_PRECONDITIONER,
-        eps=1e-20,
-    )
+
+def build_optimizer(weights: FlatWeights, spec: OptimizerSpec, guard: StepGuard) -> FlatAdamW | GuardedSoap:
+    return (FlatAdamW if spec.kind == "adamw" else GuardedSoap)(weights, spec, guard)

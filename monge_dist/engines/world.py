@@ -17,9 +17,9 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import RENDEZVOUS_VARIABLE, environment, launched_ranks, loopback_environment
 from monge_dist.config.specs import EngineSpec
 from monge_dist.core.gpus import take_gpu, usable_gpus
-from monge_dist.engines.roll_call import RollCall
+from monge_dist.engines.watchdog import Watchdog
 
-_GRACE_SECONDS = 30  # torch gives up so much later than the roll call does
+_GRACE_SECONDS = 30  # torch gives up so much later than the watchdog does
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    roll_call: RollCall | None = None
+    watchdog: Watchdog | None = None
 
     @property
     def is_main(self) -> bool:
@@ -35,8 +35,8 @@ class World:
 
     def reach_exchange(self) -> None:
         """Call it before waiting for the other ranks, so that a stalled job knows who is behind."""
-        if self.roll_call:
-            self.roll_call.reached += 1
+        if self.watchdog:
+            self.watchdog.reached += 1
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
@@ -101,7 +101,7 @@ def _process_group(spec: EngineSpec, gpus: int) -> Iterator[World]:
         raise MongeError("this process is in a process group already; use engine.kind=single, or nproc above 1")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cuda", take_gpu(gpus)) if gpus else torch.device("cpu")
-    patience, roll_call = timedelta(seconds=spec.timeout + _GRACE_SECONDS), None
+    patience, watchdog = timedelta(seconds=spec.timeout + _GRACE_SECONDS), None
     try:
         url = os.environ.get(RENDEZVOUS_VARIABLE, "env://")
         store = next(distributed.rendezvous(url, rank, size, timeout=patience))[0]
@@ -112,22 +112,22 @@ def _process_group(spec: EngineSpec, gpus: int) -> Iterator[World]:
         backend = "nccl" if gpus else "gloo"
         distributed.init_process_group(backend, timeout=patience, world_size=size, rank=rank, store=own_keys)
         if size > 1:
-            roll_call = RollCall(store, rank, size, spec.timeout)
-        world = World(device, rank, size, roll_call)
+            watchdog = Watchdog(store, rank, size, spec.timeout)
+        world = World(device, rank, size, watchdog)
         with environment(_naming_the_gpu(device)):
             yield world
         world.total(0)
-        if roll_call:
-            roll_call.close()
+        if watchdog:
+            watchdog.close()
         _destroy_group()
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or "gloo" in str(error):
-            cause = roll_call.find_culprits() if roll_call else str(error).splitlines()[0]
+            cause = watchdog.find_culprits() if watchdog else str(error).splitlines()[0]
             raise MongeError(f"rank {rank} lost contact with the others: {cause}") from error
         raise
     finally:
-        if roll_call:
-            roll_call.close()
+        if watchdog:
+            watchdog.close()
         if distributed.is_initialized() and (size == 1 or not gpus):  # NCCL would wait for the other ranks
             _destroy_group()
 

@@ -1,4 +1,4 @@
-"""The one training loop. It never asks which task, objective or engine it has."""
+"""The one training loop. It never asks which task, solver or engine it has."""
 
 import json
 import math
@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from monge_dist.config.errors import MongeError
+from monge_dist.config.errors import MongeError, describe
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.damage import DamagedShard
 from monge_dist.core.hardware import on_device
 from monge_dist.core.protocols import Phase, Piece, Task
 from monge_dist.core.serialization import deserialize, host_copy, serialize, snapshot
 from monge_dist.engines.engine import Engine
+from monge_dist.training.best_weights import BestWeights
 from monge_dist.training.checkpoints import Checkpoints
 from monge_dist.training.ema import WeightAverage
 from monge_dist.training.feed import Feed
-from monge_dist.training.keeper import Keeper
 from monge_dist.training.monitor import Monitor
 from monge_dist.training.schedule import Clock, lr_factor
 from monge_dist.training.scoring import Scoring
@@ -33,8 +33,8 @@ MOST_SKIPPED_IN_A_ROW = 10
 MOST_SKIPPED_SHARE = 0.1  # of all updates, beyond the first hundred skips
 MOST_RECOVERIES = 5
 _SECONDS_TO_COMPILE = 1800
-VERDICTS = 10  # in a run, evenly spaced
-_VERDICTS_TO_FINISH = 14  # the last one, the error estimate and the report take about as long as so many
+VALIDATIONS = 10  # in a run, evenly spaced
+_VALIDATIONS_TO_FINISH = 14  # the last one, the error estimate and the report take about as long as so many
 
 
 class Trainer:
@@ -52,7 +52,7 @@ class Trainer:
         self.task, self.engine, self.recipe, self.world = task, engine, recipe, engine.world
         self.checkpoints, self.monitor, self.label = checkpoints, monitor or Monitor(), label or {}
         self.average = WeightAverage(nn.ModuleDict(task.networks), recipe.train.ema)
-        self.keeper, self.tally, self.scoring = Keeper(), Tally(), Scoring(self.monitor)
+        self.best_weights, self.tally, self.scoring = BestWeights(), Tally(), Scoring(self.monitor)
         is_on_cpu, wish = self.world.device.type == "cpu", recipe.engine.compile
         self.compiles = task.is_static and (not is_on_cpu if wish == "auto" else wish)
         # On a CPU's plain path, a further thread would only take turns with the arithmetic.
@@ -73,9 +73,9 @@ class Trainer:
         try:
             started = time.time()
             if not self.step:
-                self._judge(offer=True)
+                self._validate(offer=True)
             if deadline is not None:
-                deadline -= _VERDICTS_TO_FINISH * (time.time() - started)
+                deadline -= _VALIDATIONS_TO_FINISH * (time.time() - started)
                 deadline -= self.progress * (deadline - time.time())  # earlier attempts have had their share
             clock, stopping = Clock(self.recipe.train, deadline, self.progress), False
             self.progress = self.progress if deadline else clock.progress(self.step)
@@ -96,11 +96,11 @@ class Trainer:
 
     def result(self) -> tuple[nn.ModuleDict, int]:
         """The averaged networks that the run keeps, and their step."""
-        if not self.keeper.weights:
+        if not self.best_weights.weights:
             return self.average.network, self.step
         kept = deepcopy(self.average.network)
-        kept.load_state_dict(self.keeper.weights)
-        return kept, self.keeper.step
+        kept.load_state_dict(self.best_weights.weights)
+        return kept, self.best_weights.step
 
     def speed_up(self) -> None:
         """On the run's first batches even if it resumes, since their shapes guide the compiler, and so the rounding."""
@@ -112,7 +112,7 @@ class Trainer:
         for phase, pieces in (*self.feed.next_round(), *self.feed.next_round()):
             samples[phase] += pieces
         self.feed.load_state_dict(start)
-        with self.world.roll_call.allowing(_SECONDS_TO_COMPILE) if self.world.roll_call else nullcontext():
+        with self.world.watchdog.allowing(_SECONDS_TO_COMPILE) if self.world.watchdog else nullcontext():
             self.engine.speed_up(samples, self.monitor.say)
 
     def run_round(self, *counts: float) -> list[float]:
@@ -147,10 +147,10 @@ class Trainer:
         # Scores can be slow, and a job that is told to stop has little time.
         if self.world.is_main and not stopping and (finished or self.step % log.score_every == 0):
             self.scoring.record(self.task.scores, self.average.network["map"], self.step)
-        is_verdict_due = int(self.progress * VERDICTS) > int(before * VERDICTS)
+        is_validation_due = int(self.progress * VALIDATIONS) > int(before * VALIDATIONS)
         is_save_due = finished or self.step % self.recipe.checkpoint.every == 0
-        # A save that was only asked for is not judged: that would make the run depend on when it was stopped.
-        error = self._judge(offer=is_verdict_due) if is_verdict_due or is_save_due else math.inf
+        # A save that was only asked for is not validated: that would make the run depend on when it was stopped.
+        error = self._validate(offer=is_validation_due) if is_validation_due or is_save_due else math.inf
         if self.checkpoints:
             self.checkpoints.finish_saving(wait=False)
             if is_save_due or stopping:
@@ -186,22 +186,22 @@ class Trainer:
                     self.reported_shards.add(shard)
                     self.monitor.say(f"skipped {len(self.reported_shards)} of {budget.allowed} allowed: {damage}")
 
-    def _judge(self, offer: bool) -> float:
+    def _validate(self, offer: bool) -> float:
         """Returns the error, on the main rank. With `offer`, these may become the weights that the run keeps."""
-        verdict = self.task.judge(self.average.network) if self.task.judge and self.world.is_main else None
-        if fault := self.world.share(((verdict and verdict.fault) or "").encode()):
+        validation = self.task.validate(self.average.network) if self.task.validate and self.world.is_main else None
+        if fault := self.world.share(((validation and validation.fault) or "").encode()):
             self._recover(fault.decode())
             return math.inf
         self._remember(self._learned_state(), self.step)
-        if verdict is None:
+        if validation is None:
             return math.inf
         if offer:
-            self.keeper.offer(self.average.network, verdict, self.step)
-        self.monitor.record(self.step, {"held_out/unpaired_error": verdict.error})
-        return verdict.error
+            self.best_weights.offer(self.average.network, validation, self.step)
+        self.monitor.record(self.step, {"held_out/unpaired_error": validation.error})
+        return validation.error
 
     def _recover(self, fault: str) -> None:
-        """Go back to the last weights that were judged sound. The data and the schedule go on."""
+        """Go back to the last weights that were validated sound. The data and the schedule go on."""
         if not self.last_good or self.recoveries == MOST_RECOVERIES:
             raise MongeError(f"training diverged at step {self.step}: {fault}; lower map.lr and potential.lr")
         self.recoveries += 1
@@ -229,7 +229,7 @@ class Trainer:
             "skipped_shards": dict(self.task.skip_budget.skipped),
             "best": [self.best_step, self.best_error],
             "last_good": None if self.last_good.get("step") == self.step else self.last_good,
-            "keeper": self.keeper.state_dict(),
+            "keeper": self.best_weights.state_dict(),
             "streams": self.feed.state_dict(),
         }
 
@@ -243,7 +243,7 @@ class Trainer:
             self.task.skip_budget.skipped |= state["skipped_shards"]
         last_good = state["last_good"] or {name: state[name] for name in ("engine", "average", "step")}
         self._remember(last_good, last_good["step"])
-        self.keeper.load_state_dict(state["keeper"])
+        self.best_weights.load_state_dict(state["keeper"])
         for note in self.feed.load_state_dict(state["streams"]):
             self.monitor.say(note)
 
@@ -251,5 +251,8 @@ class Trainer:
         if self.checkpoints is None:
             return
         if content := self.world.share(self.checkpoints.read_newest(self.monitor.say) if self.world.is_main else b""):
-            self.load_state_dict(deserialize("checkpoint", content, str(self.checkpoints.folder)))
+            try:
+                self.load_state_dict(deserialize("checkpoint", content, str(self.checkpoints.folder)))
+            except RuntimeError as error:  # a user's network can change while its name stays
+                raise MongeError(f"the networks do not fit {self.checkpoints.folder}: {describe(error)}") from error
             self.monitor.say(f"resumed from step {self.step}")

@@ -1,21 +1,20 @@
-"""What a run shows while it trains: a progress bar or log lines, TensorBoard curves, and a file for `status`."""
+"""What a run shows while it trains: a progress bar or log lines, curves, and a file for `status`."""
 
 import json
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
-from monge_dist.config.errors import describe
 from monge_dist.data.storage import Location
+from monge_dist.training.trackers import Trackers
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_NOTES = 2
@@ -50,26 +49,25 @@ class Monitor:
 
 
 class RunMonitor(Monitor):
-    """A full disk or a closed pipe ends the showing, and not the run."""
+    """A full disk or a closed pipe ends the showing, and not the run.
 
-    def __init__(self, curves: Path, progress_file: Path) -> None:
-        self.curves, self.progress_file = curves, Location.of(progress_file)
+    Without a `progress_file`, it shows only a passing bar, and warnings.
+    """
+
+    def __init__(self, trackers: Trackers, progress_file: Path | None) -> None:
+        self.trackers, self.progress_file = trackers, progress_file and Location.of(progress_file)
         self.shown: dict[str, str] = {}
         self.facts: dict[str, Any] = {}
-        self.writer: Any = None
 
     def start(self, step: int, progress: float) -> None:
-        with self._writing_curves():
-            from torch.utils.tensorboard import SummaryWriter
-
-            # Points past the checkpoint belong to an attempt that was lost.
-            self.writer = SummaryWriter(str(self.curves), purge_step=step + 1, flush_secs=10)
+        self.trackers.start(step, self.say)
         self.bar = _Bar(
             total=1,
             initial=progress,
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
             dynamic_ncols=True,
-            disable=None,
+            disable=False if "ipykernel" in sys.modules else None,  # a notebook is no terminal
+            leave=bool(self.progress_file),
         )
         self.started = self.last_line = time.monotonic()
         self.first_progress = self.progress = progress
@@ -88,12 +86,7 @@ class RunMonitor(Monitor):
         if _SPEED in values:
             self.facts["samples_per_second"] = values[_SPEED]
             values = {**values, "speed/seconds_left": self.facts["seconds_left"]}
-        with self._writing_curves():
-            for name, value in values.items() if self.writer else ():
-                if isinstance(value, float | int):
-                    self.writer.add_scalar(name, value, step)
-                else:
-                    self.writer.add_image(name, np.asarray(value), step, dataformats="HWC")
+        self.trackers.record(step, values)
         self.shown |= {name: f"{values[name]:.5g}" for name in _SHOWN + _LOGGED if name in values}
         shown = {name.partition("/")[2]: self.shown[name] for name in _SHOWN if name in self.shown}
         self.bar.set_description(f"step {step}", refresh=False)
@@ -106,25 +99,18 @@ class RunMonitor(Monitor):
     def note(self, **facts: object) -> None:
         self.facts |= facts
         self.last_note = time.monotonic()
+        if not self.progress_file:
+            return
         with suppress(OSError), self.progress_file.writing(syncs=False) as file:  # it is not worth a run
             file.write(json.dumps(self.facts | {"time": time.time(), "host": socket.gethostname()}).encode())
 
     def say(self, message: str) -> None:
         with suppress(OSError):
-            _Bar.write(message)
-            sys.stdout.flush()
+            if self.progress_file or message.startswith("warning"):
+                _Bar.write(message, sys.stdout if self.progress_file else sys.stderr)
+                sys.stdout.flush()
 
     def close(self) -> None:
         with suppress(OSError):
             self.bar.close()
-        with self._writing_curves():
-            if self.writer:
-                self.writer.close()
-
-    @contextmanager
-    def _writing_curves(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.writer = None
-            self.say(f"warning: cannot write the curves to {self.curves} ({describe(error)}); going on without them")
+        self.trackers.close()

@@ -106,7 +106,7 @@ def _stored(file: Location, field: str) -> tuple[int, Iterator[Rows]]:
     """The number of rows, and the rows."""
     table = open_table(file)
     rows, chunks = table.count_rows(), table.read()
-    if table.width == 1:  # one vector, of shape (width,)
+    if table.dim == 1:  # one vector, of shape (dim,)
         rows, chunks = 1, iter([np.concatenate([np.zeros((0, 1), np.float16), *chunks]).T])
     return rows, ({field: c if c.dtype == np.float16 else c.astype(np.float32, copy=False)} for c in chunks)
 

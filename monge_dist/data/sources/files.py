@@ -2,14 +2,12 @@
 
 import gzip
 import io
-import lzma
 import os
 import posixpath
 import re
 import stat
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -28,7 +26,6 @@ _MOST_LINKS_IN_A_ROW = 8
 _GZIP, _OTHER_COMPRESSIONS = b"\x1f\x8b", (b"BZh", b"\xfd7zXZ")
 _LITTER = re.compile(r"(^|/)(\._|(\.DS_Store|Thumbs\.db|desktop\.ini|__MACOSX|\.ipynb_checkpoints|\.git)(/|$))")
 _NOT_REGULAR = "entry is a broken link, or no regular file"
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, OSError, lzma.LZMAError, EOFError, ValueError)
 
 
 class File(NamedTuple):
@@ -168,7 +165,8 @@ def _add(files: dict[str, File], file: File, archive: Location) -> None:
 def _reading(archive: Location, kind: str) -> Iterator[None]:
     try:
         yield
-    # A damaged size can ask for any amount of memory, and zipfile raises RuntimeError for a password.
-    except (*_DAMAGE, MemoryError, OverflowError, RuntimeError) as error:
+    except MongeError:
+        raise
+    except Exception as error:  # each kind of compression has its own, and a damaged size can ask for any memory
         cause = (str(error) or type(error).__name__).splitlines()[0]
         raise MongeError(f"{archive} is not a readable {kind}: {cause[:200]}") from error

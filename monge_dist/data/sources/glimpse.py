@@ -15,7 +15,7 @@ _ENOUGH_ROWS = 512
 @dataclass
 class Glimpse:
     kinds: set[frozenset[str]] = field(default_factory=set)  # the fields that rows have together
-    widths: dict[str, int] = field(default_factory=dict)  # of stored embeddings
+    dims: dict[str, int] = field(default_factory=dict)  # of stored embeddings
     examples: dict[str, str] = field(default_factory=dict)  # captions, by their image's name
     skipped: Tally = field(default_factory=Tally)
 
@@ -37,7 +37,7 @@ class Glimpse:
     def _note(self, rows: Rows) -> None:
         captions = np.asarray(rows.get("caption", []))
         self.kinds.add(frozenset(name for name in rows if name != "caption" or any(captions)))
-        self.widths |= {name: np.asarray(rows[name]).shape[1] for name in ("image", "text") if name in rows}
+        self.dims |= {name: np.asarray(rows[name]).shape[1] for name in ("image", "text") if name in rows}
         for number, caption in enumerate(captions):
             if len(self.examples) == _EXAMPLES:
                 break

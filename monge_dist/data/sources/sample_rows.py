@@ -27,7 +27,7 @@ def sample_chunks(
             is_stored = "text" in rows or "image" in rows
             yield take(rows, np.flatnonzero(with_directions(rows, skipped))) if is_stored else rows
     except ValueError as error:
-        raise MongeError(f"{origin} holds encodings of different widths: {error}") from error
+        raise MongeError(f"{origin} holds encodings of different dimensions: {error}") from error
 
 
 def _rows(samples: Iterable[tuple[str, Sample]], origin: Location, reading: Reading, skipped: Tally) -> Iterator[dict]:
@@ -134,6 +134,6 @@ def _array(file: File, field: str, folder: Location) -> np.ndarray:
     tokens = values[0] if values.ndim == 3 and len(values) == 1 else values
     if tokens.ndim != 2 or not tokens.any() or not np.isfinite(tokens).all():
         raise MongeError(
-            f"{folder}: {file.name!r} must be finite, not all zero, and of shape (tokens, width); it has {values.shape}"
+            f"{folder}: {file.name!r} must be finite, not all zero, and of shape (tokens, dim); it has {values.shape}"
         )
     return tokens[: np.flatnonzero(tokens.any(axis=1))[-1] + 1].astype(np.float16)  # rows of zeros at the end pad

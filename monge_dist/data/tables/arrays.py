@@ -9,7 +9,7 @@ import numpy as np
 from monge_dist.config.errors import MongeError
 from monge_dist.data.tables.cells import shown
 from monge_dist.data.tables.sheet import DATES, FIRST_ROWS, Column, Sheet
-from monge_dist.data.tables.table import chunk_rows
+from monge_dist.data.tables.table import chunk_rows, in_chunks
 
 NUMBER_KINDS = "fiub"
 
@@ -31,12 +31,13 @@ def open_object(data: Any, origin: str) -> Sheet:
         raise MongeError(f"{origin} must hold only real numbers, in rows of one length: {error}") from error
     if values.dtype.names:
         return columns_sheet(origin, list(values.dtype.names), [values[name] for name in values.dtype.names])
-    if values.ndim == 1 and vector_width(values, origin):  # a data frame's column of vectors
+    if values.ndim == 1 and vector_dim(values, origin):  # a data frame's column of vectors
         return columns_sheet(origin, ["the vectors"], [values])
     if values.dtype.kind not in NUMBER_KINDS:
         raise MongeError(f"{origin} must hold only real numbers, and not values of type {values.dtype}")
-    rows, width = table_shape(values.shape, origin)
-    return matrix_sheet(origin, rows, width, lambda: iter([values.reshape(rows, width)]))
+    rows, dim = table_shape(values.shape, origin)
+    matrix = values.reshape(rows, dim)
+    return matrix_sheet(origin, rows, dim, lambda: in_chunks(matrix) if isinstance(data, np.memmap) else iter([matrix]))
 
 
 def table_shape(shape: Sequence[int], origin: str) -> tuple[int, int]:
@@ -46,45 +47,43 @@ def table_shape(shape: Sequence[int], origin: str) -> tuple[int, int]:
     return shape[0], math.prod(shape[1:])
 
 
-def matrix_sheet(origin: str, rows: int, width: int, read: Callable[[], Iterator[np.ndarray]]) -> Sheet:
+def matrix_sheet(origin: str, rows: int | None, dim: int, read: Callable[[], Iterator[np.ndarray]]) -> Sheet:
     def read_some(chosen: list[int]) -> Iterator[np.ndarray]:
-        return read() if chosen == list(range(width)) else (chunk[:, chosen] for chunk in read())
+        return read() if chosen == list(range(dim)) else (chunk[:, chosen] for chunk in read())
 
-    return Sheet(origin, width, None, read_some, rows)
+    return Sheet(origin, dim, None, read_some, rows)
 
 
 def sparse_sheet(origin: str, matrix: Any) -> Sheet:
     if matrix.dtype.kind not in NUMBER_KINDS or matrix.ndim != 2:
         raise MongeError(f"{origin} must be a matrix of real numbers")
-    (rows, width), step = matrix.shape, chunk_rows(matrix.shape[1])
+    (rows, dim), step = matrix.shape, chunk_rows(matrix.shape[1])
 
     def read() -> Iterator[np.ndarray]:
         by_row = matrix.tocsr()
         return (by_row[start : start + step].toarray() for start in range(0, rows, step))
 
-    return matrix_sheet(origin, rows, width, read)
+    return matrix_sheet(origin, rows, dim, read)
 
 
 def columns_sheet(origin: str, names: list[str], columns: list[np.ndarray]) -> Sheet:
     if not any(map(len, columns)):
         raise MongeError(f"{origin} is empty")
-    widths = {n: width for n, values in enumerate(columns) if (width := vector_width(values, origin))}
+    dims = {n: dim for n, values in enumerate(columns) if (dim := vector_dim(values, origin))}
 
     def read(chosen: list[int]) -> Iterator[np.ndarray]:
         if len(lengths := {len(columns[n]): names[n] for n in chosen}) > 1:
             listing = " and ".join(f"{shown(name)} has {rows}" for rows, name in list(lengths.items())[:2])
             raise MongeError(f"{origin}: its columns need equally many rows, but {listing}")
-        yield np.hstack(
-            [as_numbers(columns[n], widths.get(n, 1), f"{origin}: column {shown(names[n])}") for n in chosen]
-        )
+        yield np.hstack([as_numbers(columns[n], dims.get(n, 1), f"{origin}: column {shown(names[n])}") for n in chosen])
 
     def describe() -> list[Column]:
-        return [Column() if n in widths else describe_array(names[n], values) for n, values in enumerate(columns)]
+        return [Column() if n in dims else describe_array(names[n], values) for n, values in enumerate(columns)]
 
-    return Sheet(origin, len(names), names, read, None, describe, widths)
+    return Sheet(origin, len(names), names, read, None, describe, dims)
 
 
-def vector_width(values: np.ndarray, origin: str) -> int | None:
+def vector_dim(values: np.ndarray, origin: str) -> int | None:
     """None unless each of the `values` is itself an array of numbers."""
     if values.dtype.kind == "O":
         first = next((value for value in values[:FIRST_ROWS] if np.ndim(value) and len(value)), None)
@@ -104,16 +103,16 @@ def describe_array(name: str, values: np.ndarray) -> Column:
     return Column() if first.dtype.kind == "c" else Column.of_cells(name, [cell.strip() for cell in cells])
 
 
-def as_numbers(values: np.ndarray, width: int, where: str) -> np.ndarray:
-    """[rows, width] floats."""
+def as_numbers(values: np.ndarray, dim: int, where: str) -> np.ndarray:
+    """[rows, dim] floats."""
     try:
         if values.dtype.kind in "cMm":
             raise TypeError(f"its type is {values.dtype}")
-        if values.dtype.kind == "O" and width > 1:
+        if values.dtype.kind == "O" and dim > 1:
             values = np.array(list(map(_nested, values)))
-        return (values if values.dtype.kind == "f" else values.astype(np.float64)).reshape(len(values), width)
+        return (values if values.dtype.kind == "f" else values.astype(np.float64)).reshape(len(values), dim)
     except (TypeError, ValueError, OverflowError) as error:
-        wanted = "only real numbers" if width == 1 else f"{width} real numbers in each row"
+        wanted = "only real numbers" if dim == 1 else f"{dim} real numbers in each row"
         raise MongeError(f"{where} must hold {wanted}: {str(error)[:200]}") from error
 
 

@@ -85,7 +85,7 @@ def _raw_sheet(location: Location, offset: int, shape: tuple[int, ...], dtype: n
         raise MongeError(f"{location} holds values of type {dtype}, not real numbers")
     if not all(isinstance(length, int) for length in shape):
         raise ValueError("its shape is not made of whole numbers")
-    rows, width = table_shape(shape, str(location))
+    rows, dim = table_shape(shape, str(location))
 
     def values(file: IO[bytes], first: int, count: int) -> np.ndarray:
         file.seek(offset + first * dtype.itemsize)
@@ -96,26 +96,26 @@ def _raw_sheet(location: Location, offset: int, shape: tuple[int, ...], dtype: n
 
     def read() -> Iterator[np.ndarray]:
         with location.open() as file:
-            for start in range(0, rows, step := chunk_rows(width)):
+            for start in range(0, rows, step := chunk_rows(dim)):
                 count = min(step, rows - start)
                 if by_column:
-                    yield np.stack([values(file, column * rows + start, count) for column in range(width)], axis=1)
+                    yield np.stack([values(file, column * rows + start, count) for column in range(dim)], axis=1)
                 else:
-                    yield values(file, start * width, count * width).reshape(count, width)
+                    yield values(file, start * dim, count * dim).reshape(count, dim)
 
-    return matrix_sheet(str(location), rows, width, read)
+    return matrix_sheet(str(location), rows, dim, read)
 
 
 def write_npy(file: IO[bytes], table: Table, dtype: np.dtype) -> None:
-    shape = (_write_values(file, table, dtype), table.width)
+    shape = (_write_values(file, table, dtype), table.dim)
     npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     assert file.tell() == _HEADER_BYTES
 
 
 def write_safetensors(file: IO[bytes], table: Table, dtype: np.dtype) -> None:
     rows = _write_values(file, table, dtype)
-    extent = [0, rows * table.width * dtype.itemsize]
-    entry = {"dtype": f"F{8 * dtype.itemsize}", "shape": [rows, table.width], "data_offsets": extent}
+    extent = [0, rows * table.dim * dtype.itemsize]
+    entry = {"dtype": f"F{8 * dtype.itemsize}", "shape": [rows, table.dim], "data_offsets": extent}
     header = json.dumps({"values": entry}).encode().ljust(_HEADER_BYTES - 8)
     file.write(len(header).to_bytes(8, "little") + header)
 

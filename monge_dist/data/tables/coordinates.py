@@ -67,7 +67,7 @@ def certain_table(sheet: Sheet, rule: Callable[[Sheet], dict[int, str]] = not_co
     return sheet.without(reasons)
 
 
-def as_fitted(sheet: Sheet, names: list[str] | None, left_out: list[str] | None, width: int) -> Table:
+def as_fitted(sheet: Sheet, names: list[str] | None, left_out: list[str] | None, dim: int) -> Table:
     """The columns that a map reads, from what it knows of its source. Older maps do not say what was `left_out`."""
     if names and sheet.names and (not sheet.vectors or sheet.has(names)):
         return sheet.only(sheet.find(names), "not read by the map")
@@ -76,9 +76,9 @@ def as_fitted(sheet: Sheet, names: list[str] | None, left_out: list[str] | None,
     choices = [not_coordinates(sheet) | as_before, not_coordinates(sheet), not_embeddings(sheet)]
     if left_out is None:
         choices.insert(0, not_numbers(sheet))
-    fitting = (r for r in choices if sum(sheet.vectors.get(n, 1) for n in sheet.besides(r)) == width)
+    fitting = (r for r in choices if sum(sheet.vectors.get(n, 1) for n in sheet.besides(r)) == dim)
     table = sheet.without(next(fitting, not_coordinates(sheet)))
-    table.require_width(width)
+    table.require_dim(dim)
     return table
 
 

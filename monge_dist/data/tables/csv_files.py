@@ -46,7 +46,7 @@ def open_csv(location: Location, wanted: list[str]) -> Sheet:
                         values = values[~np.all(empty, axis=0)]
                     yield values
 
-    return Sheet(origin, first.width, first.names, read, None, first.describe, remarks=first.remarks())
+    return Sheet(origin, first.dim, first.names, read, None, first.describe, remarks=first.remarks())
 
 
 def _whole_rows(file: IO[bytes], origin: str) -> Iterator[bytes]:
@@ -90,7 +90,7 @@ def _parse(block: bytes, first: FirstRows, chosen: list[int], decimal_point: str
         blanks in b"\n" + block + b"\n" for blanks in (b"  ", b"\t", b"\n ", b"\r ", b" \r", b" \n")
     ):
         block = b"\n".join(b" ".join(line.split()) for line in block.splitlines()) + b"\n"
-    cells, skipped = list(map(str, range(first.width))), []
+    cells, skipped = list(map(str, range(first.dim))), []
 
     def skip_if_no_data(row: arrow_csv.InvalidRow) -> str:
         skipped.append(row.number)
@@ -106,7 +106,7 @@ def _parse(block: bytes, first: FirstRows, chosen: list[int], decimal_point: str
         arrow_csv.ConvertOptions(
             column_types=dict.fromkeys(cells, pa.binary()) | {str(n): pa.float64() for n in chosen},
             strings_can_be_null=True,
-            quoted_strings_can_be_null=first.width > 1,  # a lone "" is how pandas writes a missing value
+            quoted_strings_can_be_null=first.dim > 1,  # a lone "" is how pandas writes a missing value
             null_values=["", " ", "  ", "\t"],
             decimal_point=decimal_point,
         ),
@@ -120,7 +120,7 @@ def _refuse_swallowed_rows(parsed: pa.Table, first: FirstRows, numbers: int) -> 
         for cell in column.filter(compute.match_substring_regex(column, "[\\r\\n]")).to_pylist():
             text = cell.decode(errors="replace")
             pieces = re.split(f"[\r\n{re.escape(first.delimiter)}]", text)
-            if text.count(first.delimiter) >= first.width - 1 and sum(is_number(p.strip()) for p in pieces) >= numbers:
+            if text.count(first.delimiter) >= first.dim - 1 and sum(is_number(p.strip()) for p in pieces) >= numbers:
                 raise MongeError(f"{first.origin}: the quotation mark before {shown(text)} is not closed in its line")
 
 

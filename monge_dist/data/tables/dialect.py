@@ -17,6 +17,9 @@ def find_delimiter(lines: Sequence[str], among: str = DELIMITERS) -> str | None:
     lines = [line for line in lines if line.strip(f" \r\n{DELIMITERS}")]
     later = [re.sub(" {2,}", " ", line.strip(" \r\n")) for line in lines[len(lines) // 2 :][-_SCORED_LINES:]]
     candidates = [mark for mark in among if 3 * sum(mark in line for line in later) > len(later)]
+    unquoted = [re.sub('"[^"]*"', "", line) for line in later]
+    if " " in candidates and any(3 * sum(f"{mark} " in line for line in unquoted) > len(later) for mark in DELIMITERS):
+        candidates.remove(" ")  # it only follows the separator
     if len(candidates) < 2:
         return next(iter(candidates), None)
     if "\t" in candidates and all(re.search("[^;|,]\t", line) for line in later):  # no text has a tab in every line

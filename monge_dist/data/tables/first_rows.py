@@ -25,7 +25,7 @@ class FirstRows:
     titles: list[int]  # the lines above the data that are neither blank nor the header
 
     @property
-    def width(self) -> int:
+    def dim(self) -> int:
         return len(self.head.columns)
 
     @property
@@ -33,7 +33,7 @@ class FirstRows:
         return self.head.header.cells if self.head.header else None
 
     def describe(self) -> list[Column]:
-        names = self.names or [""] * self.width
+        names = self.names or [""] * self.dim
         columns = list(map(Column.of_cells, names, self.head.columns))
         unnamed = next((n for n, name in enumerate(names) if name), 0)  # as the levels of pandas's index are
         return [INDEX if n < unnamed and column is not EMPTY else column for n, column in enumerate(columns)]

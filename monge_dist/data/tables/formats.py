@@ -84,8 +84,8 @@ def open_table(url: Url, columns: list[str] | None = None) -> Table:
 
 def open_embeddings(url: Url) -> Table:
     sheet = open_sheet(url)
-    if (table := certain_table(sheet, not_embeddings)).width == 1:
-        raise MongeError(f"{table.origin} holds one number in each row, and no embeddings; save them as (rows, width)")
+    if (table := certain_table(sheet, not_embeddings)).dim == 1:
+        raise MongeError(f"{table.origin} holds one number in each row, and no embeddings; save them as (rows, dim)")
     return table
 
 

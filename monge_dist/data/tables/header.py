@@ -37,24 +37,45 @@ def find_head(rows: list[Row], is_spaced: bool, wanted: list[str], origin: str) 
     """`rows` are the file's first. A line that holds all the `wanted` names settles a doubt."""
     later = [row.cells for row in rows[len(rows) // 2 :] if not is_comment(row.cells)] or [rows[-1].cells]
     counts = Counter(map(len, later)), Counter(len(row.cells) for row in rows)
-    width = max(map(len, reversed(later)), key=lambda cells: (counts[0][cells], counts[1][cells]))
-    below = list(zip(*(cells for cells in later if len(cells) == width), strict=True))
+    dim = max(map(len, reversed(later)), key=lambda cells: (counts[0][cells], counts[1][cells]))
+    below = list(zip(*(cells for cells in later if len(cells) == dim), strict=True))
     numeric = [
         n for n, column in enumerate(below) if any(column) and not (is_text(column) or all(map(is_word, column)))
     ]
-    shape = _Shape(width, numeric, is_spaced, has_spare_cell=not any(below[-1]))
+    shape = _Shape(dim, numeric, is_spaced, has_spare_cell=not any(below[-1]))
 
+    rows = rows[_begins_with_dated_title(rows, shape) :]
     start = next((n for n, row in enumerate(rows) if numeric and shape.is_data(row.cells)), None)
     if start is None:
         raise MongeError(f"{origin} has no rows of numbers; line {rows[-1].line} is {listed(rows[-1].cells)}")
     while start and shape.is_damaged_data(rows[start - 1].cells):
         start -= 1
-    header = _header_among(rows[:start], rows[start].line, shape, wanted)
-    data = [row for row in rows[start:] if len(row.cells) == width]
+    data = [row for row in rows[start:] if len(row.cells) == dim]
+    header = _header_among(
+        rows[:start], rows[start].line, shape, wanted, _are_row_names([row.cells[0] for row in data])
+    )
     if header is None and len(data) > 1 and data[0] is rows[start] and _is_header(data, shape, wanted, origin):
         header, start = data.pop(0), start + 1
     columns = list(zip(*(row.cells for row in data), strict=True)) or below
     return Head(header and _full_header(header, columns, is_spaced, origin), rows[start].line, columns)
+
+
+def _begins_with_dated_title(rows: list[Row], shape: "_Shape") -> bool:
+    """Such as `Results of May, 2024`, which has a row's cells, and stands above a blank line or a header."""
+    if len(rows) < 2 or not _may_be_dated_title(rows[0].cells, [row.cells for row in rows[1:]]):
+        return False
+    return rows[1].line > rows[0].line + 1 or not shape.is_data(rows[1].cells)
+
+
+def _may_be_dated_title(first: list[str], rest: list[list[str]]) -> bool:
+    *words, last = first
+    is_phrase = bool(words) and all(map(is_word, words)) and " " in " ".join(words)
+    years_below = sum(_is_year(cells[-1]) for cells in rest)
+    return is_phrase and is_whole(last) and _is_year(last) and 2 * years_below < len(rest)
+
+
+def _are_row_names(keys: Sequence[str]) -> bool:
+    return is_text(keys) or any(list(keys) == list(map(str, range(start, start + len(keys)))) for start in (0, 1))
 
 
 def _full_header(header: Row, columns: list[tuple[str, ...]], is_spaced: bool, origin: str) -> Row | None:
@@ -62,10 +83,8 @@ def _full_header(header: Row, columns: list[tuple[str, ...]], is_spaced: bool, o
     cells, keys = len(header.cells), columns[0]
     if cells == len(columns):
         return header
-    if cells == len(columns) - 1:
-        is_counted = any(keys == tuple(map(str, range(start, start + len(keys)))) for start in (0, 1))
-        if is_text(keys) or is_counted or (cells > 1 and not is_spaced and _are_keys(keys)):
-            return Row(header.line, ["", *header.cells])
+    if cells == len(columns) - 1 and (_are_row_names(keys) or (cells > 1 and not is_spaced and _are_keys(keys))):
+        return Row(header.line, ["", *header.cells])
     if cells == 1 or is_spaced:
         return None
     raise MongeError(
@@ -76,20 +95,20 @@ def _full_header(header: Row, columns: list[tuple[str, ...]], is_spaced: bool, o
 
 @dataclass(frozen=True)
 class _Shape:
-    width: int
+    dim: int
     numeric: list[int]  # the columns that hold numbers
     is_spaced: bool  # so the words of a title are cells too
     has_spare_cell: bool  # after a separator at the end of each line
 
     def is_data(self, cells: list[str]) -> bool:
-        if is_comment(cells) and (0 in self.numeric or len(cells) != self.width):
+        if is_comment(cells) and (0 in self.numeric or len(cells) != self.dim):
             return False
-        is_full = len(cells) == self.width and all(cells[n] and not is_word(cells[n]) for n in self.numeric)
+        is_full = len(cells) == self.dim and all(cells[n] and not is_word(cells[n]) for n in self.numeric)
         # Rules such as ---- are no data, and neither is a header such as Name,Inf.
         return (is_full or not any(map(is_word, cells))) and any(re.search(r"\w", cell) for cell in cells)
 
     def is_damaged_data(self, cells: list[str]) -> bool:
-        if len(cells) != self.width or is_comment(cells):
+        if len(cells) != self.dim or is_comment(cells):
             return False
         own = [cells[n] for n in self.numeric]
         words, numbers = sum(map(is_word, own)), [cell for cell in own if not is_word(cell) and re.search(r"\d", cell)]
@@ -99,23 +118,28 @@ class _Shape:
 
     def as_names(self, cells: list[str]) -> list[str] | None:
         """None for a title."""
-        if is_comment(cells) and not (cells[0] == "#" and len(cells) == self.width):  # as np.savetxt writes a header
+        if is_comment(cells) and not (cells[0] == "#" and len(cells) == self.dim):  # as np.savetxt writes a header
             cells = cells[1:] if cells[0] == "#" else [cells[0][2:].strip(), *cells[1:]]
-            return cells if len(cells) == self.width else None
-        if not any(cells[self.width :]) and (len(cells) > self.width or self.has_spare_cell):
-            cells = [*cells, ""][: self.width]
-        names_all = len(cells) == self.width and all(cells[n] for n in self.numeric if n)
-        return cells if names_all or sum(map(bool, cells)) > 1 or len(cells) == self.width - 1 == 1 else None
+            return cells if len(cells) == self.dim else None
+        is_one_name = bool(cells[0]) and len(cells) == self.dim - 1 == 1 + self.has_spare_cell
+        if not any(cells[self.dim :]) and (len(cells) > self.dim or (self.has_spare_cell and cells[-1])):
+            cells = [*cells, ""][: self.dim]
+        names_all = len(cells) == self.dim and all(cells[n] for n in self.numeric if n)
+        return cells if names_all or sum(map(bool, cells)) > 1 or is_one_name else None
 
 
-def _header_among(above: list[Row], first_line: int, shape: _Shape, wanted: list[str]) -> Row | None:
+def _header_among(
+    above: list[Row], first_line: int, shape: _Shape, wanted: list[str], has_row_names: bool
+) -> Row | None:
     """Titles stand above the header, and units below it."""
+    above = [row for row in above if not (shape.is_spaced and row.cells[0] == "#" and row.line < first_line - 1)]
     texts = [Row(row.line, names) for row in above if (names := shape.as_names(row.cells))]
-    fitting = [row for row in texts if len(row.cells) == shape.width]
+    fitting = [row for row in texts if len(row.cells) == shape.dim]
     if named := [row for row in fitting if are_among(wanted, row.cells)]:
         return named[0]
-    if not fitting:
-        return texts[-1] if texts and texts[-1].line == first_line - 1 else None
+    nearest = texts[-1] if texts and texts[-1].line == first_line - 1 else None
+    if not fitting or (nearest and has_row_names and len(nearest.cells) == shape.dim - 1):
+        return nearest
     last = fitting[-1]
     for row in above if not shape.is_spaced else ():
         if row.line == last.line - 1 and row in fitting and sum(map(bool, row.cells)) > 1:
@@ -134,17 +158,17 @@ def _rises(cells: list[str]) -> bool:
 def _is_header(data: list[Row], shape: _Shape, wanted: list[str], origin: str) -> bool:
     """For a first line with numbers in it."""
     first, *rest = (row.cells for row in data)
-    if (verdict := _judge_first_line(first, rest, shape)) is None and not are_among(wanted, first):
+    if (is_header := _judge_first_line(first, rest, shape)) is None and not are_among(wanted, first):
         raise MongeError(
             f"{origin}: line {data[0].line} ({listed(first)}) may be a header or data. If it is a header, begin each "
             "name with a letter; if it is data, put a line of such names above it"
         )
-    return verdict is not False
+    return is_header is not False
 
 
 def _judge_first_line(first: list[str], rest: list[list[str]], shape: _Shape) -> bool | None:
     """Whether it is a header, or None if it may be either."""
-    if all(is_word(first[n]) for n in shape.numeric):
+    if all(is_word(first[n]) for n in shape.numeric) or _may_be_dated_title(first, rest):
         return None  # 400nm, or 5kg
     columns = [n for n in shape.numeric if not is_word(first[n]) and (n or (first[0] and not is_label(first[0])))]
     names, below = [first[n] for n in columns], [cells[n] for cells in rest for n in columns]

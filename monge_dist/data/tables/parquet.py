@@ -10,7 +10,7 @@ from pyarrow import compute, parquet
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.arrays import as_numbers, describe_array, vector_width
+from monge_dist.data.tables.arrays import as_numbers, describe_array, vector_dim
 from monge_dist.data.tables.cells import shown
 from monge_dist.data.tables.sheet import FIRST_ROWS, INDEX, Column, Sheet
 from monge_dist.data.tables.table import Table, chunk_rows
@@ -38,32 +38,32 @@ def open_parquet(location: Location, _wanted: list[str]) -> Sheet:
         names, index = schema.names, (schema.pandas_metadata or {}).get("index_columns", [])
         lists = [n for n, kind in enumerate(schema.types) if _holds_vectors(kind)]
         first = _first_rows(reader, 1, lists)
-    widths = {n: vector_width(first[n], origin) or 1 for n in lists}
+    dims = {n: vector_dim(first[n], origin) or 1 for n in lists}
 
     def describe() -> list[Column]:
-        flat = [n for n, kind in enumerate(schema.types) if not (_is_bulky(kind) or n in widths)]
+        flat = [n for n, kind in enumerate(schema.types) if not (_is_bulky(kind) or n in dims)]
         with location.open() as file:
             sample = _first_rows(SerialParquetFile(file, _SAMPLE_BUFFER_BYTES), FIRST_ROWS, flat)
         found = {n: INDEX if names[n] in index else describe_array(names[n], sample[n]) for n in flat}
-        return [found.get(n, Column(None if n in widths else "no numbers")) for n in range(len(names))]
+        return [found.get(n, Column(None if n in dims else "no numbers")) for n in range(len(names))]
 
     def values(column: pa.Array, place: int) -> np.ndarray:
-        where, rows, width = f"{origin}: column {shown(names[place])}", len(column), widths.get(place, 1)
-        while place in widths and _holds_vectors(column.type):
+        where, rows, dim = f"{origin}: column {shown(names[place])}", len(column), dims.get(place, 1)
+        while place in dims and _holds_vectors(column.type):
             column = getattr(column, "storage", column)
             lengths = compute.list_value_length(column).to_numpy(zero_copy_only=False)
             column = column.flatten()
-            if (lengths != lengths[:1]).any() or (not _holds_vectors(column.type) and len(column) != rows * width):
+            if (lengths != lengths[:1]).any() or (not _holds_vectors(column.type) and len(column) != rows * dim):
                 raise MongeError(f"{where} holds lists that differ in length, or a row without one")
-        return as_numbers(column.to_numpy(zero_copy_only=False), 1, where).reshape(rows, width)
+        return as_numbers(column.to_numpy(zero_copy_only=False), 1, where).reshape(rows, dim)
 
     def read(chosen: list[int]) -> Iterator[np.ndarray]:
-        wanted, width = [names[n] for n in chosen], sum(widths.get(n, 1) for n in chosen)
+        wanted, dim = [names[n] for n in chosen], sum(dims.get(n, 1) for n in chosen)
         with location.open() as file:
-            for batch in SerialParquetFile(file).batches(chunk_rows(width), wanted):
+            for batch in SerialParquetFile(file).batches(chunk_rows(dim), wanted):
                 yield np.hstack(list(map(values, batch.select(wanted).columns, chosen)))
 
-    return Sheet(origin, len(names), names, read, rows, describe, widths)
+    return Sheet(origin, len(names), names, read, rows, describe, dims)
 
 
 def _first_rows(reader: SerialParquetFile, rows: int, places: list[int]) -> dict[int, np.ndarray]:
@@ -90,7 +90,7 @@ def _is_bulky(kind: pa.DataType) -> bool:
 
 
 def arrow_batches(table: Table, dtype: np.dtype) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    names = table.names or [f"y{column}" for column in range(table.width)]
+    names = table.names or [f"y{column}" for column in range(table.dim)]
     schema = pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names])
     return schema, (pa.record_batch(list(np.ascontiguousarray(c.T, dtype)), schema=schema) for c in table.chunks())
 

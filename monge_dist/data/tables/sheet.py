@@ -51,11 +51,11 @@ class Sheet:
     read: Callable[[list[int]], Iterator[np.ndarray]]  # these columns, in chunks
     rows: int | None
     describe: Callable[[], list[Column]] | None = None  # None for a plain matrix
-    vectors: dict[int, int] = field(default_factory=dict)  # the widths of the columns that hold vectors
+    vectors: dict[int, int] = field(default_factory=dict)  # the dimensions of the columns that hold vectors
     remarks: list[str] = field(default_factory=list)  # on how the file was understood
 
     def __post_init__(self) -> None:
-        require_few_columns(self.count + sum(width - 1 for width in self.vectors.values()), self.origin)
+        require_few_columns(self.count + sum(dim - 1 for dim in self.vectors.values()), self.origin)
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -116,8 +116,8 @@ class Sheet:
                 f"{self.origin} has no coordinates, only {others}" if others else f"{self.origin} is empty"
             )
         names = [self.names[n] for n in chosen] if self.names and self.vectors.keys().isdisjoint(chosen) else None
-        width, used = sum(self.vectors.get(n, 1) for n in chosen), list(map(self.name, chosen))
-        return Table(self.origin, width, names, partial(self.read, chosen), self.rows, used, left_out, self.remarks)
+        dim, used = sum(self.vectors.get(n, 1) for n in chosen), list(map(self.name, chosen))
+        return Table(self.origin, dim, names, partial(self.read, chosen), self.rows, used, left_out, self.remarks)
 
     def only(self, chosen: list[int], reason: str) -> Table:
         return self.table(chosen, dict.fromkeys(set(range(self.count)).difference(chosen), reason))

@@ -7,13 +7,19 @@ import numpy as np
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.tables.cells import listed, shown
+from monge_dist.data.tables.spilling import joined
 
 _CHUNK_VALUES = 2**21
 
 
-def chunk_rows(width: int) -> int:
+def chunk_rows(dim: int) -> int:
     """A power of two, so that chunks can be cut into blocks without a copy."""
-    return 2 ** min(16, max(0, (_CHUNK_VALUES // max(width, 1)).bit_length() - 1))
+    return 2 ** min(16, max(0, (_CHUNK_VALUES // max(dim, 1)).bit_length() - 1))
+
+
+def in_chunks(values: np.ndarray) -> Iterator[np.ndarray]:
+    step = chunk_rows(values.shape[1])
+    return (np.asarray(values[start : start + step]) for start in range(0, len(values), step))
 
 
 def is_finite(values: np.ndarray) -> np.ndarray:
@@ -35,9 +41,9 @@ def is_nonzero(values: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Table:
     origin: str
-    width: int
+    dim: int
     names: list[str] | None  # of the columns
-    read: Callable[[], Iterator[np.ndarray]]  # [rows, width] chunks, unchecked
+    read: Callable[[], Iterator[np.ndarray]]  # [rows, dim] chunks, unchecked
     stated_rows: int | None  # None if only reading tells
     used: list[str] = field(default_factory=list)  # what the file's columns are called, even if it names none
     left_out: dict[str, str] = field(default_factory=dict)  # its other columns, each with the reason
@@ -46,10 +52,10 @@ class Table:
     def count_rows(self) -> int:
         return self.stated_rows if self.stated_rows is not None else sum(map(len, self.read()))
 
-    def require_width(self, width: int) -> None:
-        if self.width != width:
+    def require_dim(self, dim: int) -> None:
+        if self.dim != dim:
             which = f" ({listed(self.used)})" if self.names else ""
-            raise MongeError(f"{self.origin} has {self.width} columns{which}, and the map takes {width}")
+            raise MongeError(f"{self.origin} has {self.dim} columns{which}, and the map takes {dim}")
 
     def omissions(self) -> str:
         """Empty if no column is left out."""
@@ -61,22 +67,20 @@ class Table:
     def understanding(self) -> str:
         used = f" ({listed(self.used)})" if self.names or self.left_out else ""
         omissions = [f"left out: {self.omissions()}"] if self.left_out else []
-        return "; ".join([f"{self.width:,} column{'s' * (self.width != 1)}{used}", *omissions, *self.remarks])
+        return "; ".join([f"{self.dim:,} column{'s' * (self.dim != 1)}{used}", *omissions, *self.remarks])
 
     def whole(self) -> np.ndarray:
-        chunks = list(self.chunks())
-        values = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-        return values.astype(np.float32) if values.dtype == np.float16 else values
+        return joined(chunk.astype(np.float32) if chunk.dtype == np.float16 else chunk for chunk in self.chunks())
 
     def chunks(self) -> Iterator[np.ndarray]:
         """Finite floats, in at least one row."""
         seen = 0
-        for chunk in self.read() if self.width else ():
+        for chunk in self.read() if self.dim else ():
             if chunk.dtype.kind != "f":
                 chunk = chunk.astype(np.float64)
             if not is_finite(chunk).all():
                 row, column = np.argwhere(~np.isfinite(chunk))[0]
-                name = self.used[column] if len(self.used) == self.width else f"column {column + 1}"
+                name = self.used[column] if len(self.used) == self.dim else f"column {column + 1}"
                 name = f"column {shown(self.names[column])}" if self.names else name
                 fault = "is empty or NaN" if np.isnan(chunk[row, column]) else "is infinite"
                 raise MongeError(f"{self.origin}: data row {seen + row + 1}, {name} {fault}")
@@ -85,6 +89,8 @@ class Table:
                 yield chunk
         if not seen:
             raise MongeError(f"{self.origin} is empty")
+        if self.stated_rows not in (None, seen):
+            raise MongeError(f"{self.origin} is damaged: it holds {seen} rows, and says that it has {self.stated_rows}")
 
 
 def require_directions(values: np.ndarray, origin: str, rows_before: int = 0) -> None:

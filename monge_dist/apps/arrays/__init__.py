@@ -1,0 +1,1 @@
+"""Two tables, or any two distributions, under any cost: what `fit` trains."""

@@ -1,0 +1,1 @@
+"""A monotone network fitted to the gradient of a known convex function."""

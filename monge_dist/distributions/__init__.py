@@ -1,0 +1,1 @@
+"""The two sides of a problem: rows in memory, shard sets, datasets and samplers."""

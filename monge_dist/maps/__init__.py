@@ -1,0 +1,1 @@
+"""A finished map: its file, and the object that users call."""

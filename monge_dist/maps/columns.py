@@ -1,0 +1,78 @@
+"""Users' arrays and data frames into a map, and out again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monge_dist.config.errors import MongeError
+from monge_dist.data.tables import Table
+from monge_dist.data.tables.arrays import open_object
+from monge_dist.data.tables.coordinates import as_fitted
+from monge_dist.data.tables.sheet import Sheet
+from monge_dist.nn.standard import as_floats
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a map knows of one side's table."""
+
+    dim: int
+    names: list[str] | None = None
+    left_out: list[str] | None = None
+
+    def of(self, sheet: Sheet) -> Table:
+        return as_fitted(sheet, self.names, self.left_out, self.dim)
+
+    def read(self, points: Any) -> tuple[Tensor, list[str] | None]:
+        """With the names of the columns that were read."""
+        if hasattr(points, "columns"):
+            if not len(points):
+                return torch.empty(0, self.dim), self.names
+            table = self.of(open_object(points, "the data frame"))
+            points, names = table.whole(), table.names
+        else:
+            points, names = points.toarray() if hasattr(points, "tocsr") else points, None
+        try:
+            if hasattr(points, "__array__") and not isinstance(points, Tensor):
+                values = np.asarray(points)
+                is_narrow = values.dtype.kind in "iub" or values.dtype.itemsize <= 4
+                points = np.require(values, np.float32 if is_narrow else np.float64, ["C", "W"])
+                points = (
+                    points.copy() if min(points.strides, default=0) < 0 else points
+                )  # NumPy calls one row contiguous
+            return as_floats(torch.as_tensor(points)), names
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise MongeError(f"the map takes rows of real numbers, and not this {type(points).__name__}") from error
+
+
+def like(given: Any, values: Tensor, names: Sequence[str] | None) -> Any:
+    """pandas in, pandas out, with the same index. All else gives a tensor."""
+    if not hasattr(given, "iloc"):
+        return values
+    import pandas
+
+    if values.dim() == 1:
+        name = names[0] if names and len(names) == 1 else getattr(given, "name", None)
+        is_by_row = len(values) == len(given) and (hasattr(given, "columns") or not names or len(names) == 1)
+        return pandas.Series(values.detach().cpu().numpy(), given.index if is_by_row else names, name=name)
+    labels = {str(label): label for label in getattr(given, "columns", ())}  # which need not be text
+    return pandas.DataFrame(values.detach().cpu().numpy(), given.index, names and [labels.get(n, n) for n in names])
+
+
+def as_captions(points: Any) -> list[str] | None:
+    if isinstance(points, str):
+        return [points]
+    is_listing = isinstance(points, list | tuple) or (
+        getattr(points, "ndim", 0) == 1 and not isinstance(points, Tensor)
+    )
+    if not (is_listing and len(points) and isinstance(next(iter(points)), str)):
+        return None
+    if (
+        blank := next((n for n, text in enumerate(points) if not (isinstance(text, str) and text.strip())), None)
+    ) is not None:
+        raise MongeError(f"caption {blank + 1} is empty, or is not text")
+    return list(points)

@@ -1,0 +1,233 @@
+"""What `fit` and `load` return."""
+
+import io
+import os
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from monge_dist.config.errors import MongeError
+from monge_dist.config.trust import Asked
+from monge_dist.core.costs import Cost, Geodesics, great_circle, straight_line
+from monge_dist.core.points import Captions, Points, vectors
+from monge_dist.data.storage import Location
+from monge_dist.maps.columns import Columns, as_captions, like
+from monge_dist.maps.saved import SavedMap
+from monge_dist.nn.building import build_map, build_potential
+from monge_dist.nn.canonical import CanonicalMap, TwoWayMap
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from monge_dist.data.shard_reader import ShardSet
+    from monge_dist.distributions.captions import CaptionReader
+
+_PIECE_ROWS = {"cpu": 2048, "cuda": 65536}  # on a CPU, few enough for the activations to stay in its cache
+_CAPTIONS_AT_ONCE = 1024
+_SHOWN = {"transport_cost": "transport cost", "mismatch": "mismatch", "estimated_error_percent": "estimated error, %"}
+
+
+class TransportMap(nn.Module):
+    """A trained map T, as a torch module with frozen weights. It is differentiable in its input.
+
+    Its methods take a tensor or an array and give a tensor: fp64 for fp64, and otherwise fp32. They take a pandas
+    DataFrame, find their columns by name, and give one with the same index. `report` holds the error estimate, the
+    two-sample test and the transport cost. `network` is the bare module.
+    """
+
+    is_backwards = False
+
+    def __init__(self, saved: SavedMap, cost: Cost | None = None) -> None:
+        super().__init__()
+        self.saved, self.description = saved, (description := saved.description)
+        self.report: dict[str, Any] = saved.diagnosis.values | {"notes": saved.diagnosis.notes}
+        spec, self.cost = description.potential, cost
+        if cost is None and description.cost and ":" not in description.cost.name:
+            self.cost = Cost.of(description.cost)
+        with torch.random.fork_rng(devices=[]):  # the first weights are only replaced
+            self.network = build_map(description)
+            is_at_hand = spec and (":" not in spec.kind or isinstance(spec.kind, Asked))
+            self.potential_network = build_potential(description, spec) if spec and is_at_hand else None
+        for name, network in self._networks().items():
+            network.load_state_dict(saved.weights[name])
+        self.requires_grad_(False).eval()
+        self.source_columns = Columns(description.source_dim, description.source_names, description.source_left_out)
+        self.target_columns = Columns(description.target_dim, description.target_names)
+        if names := getattr(self.network, "COLUMNS", None):
+            self.source_columns = Columns(len(names), list(names))
+        self.call: Callable | None = None  # in place of the network
+        self.examples: tuple[Any, Tensor] | None = None  # of the problem, if it was solved in this process
+        self.picture: bytes | None = None  # from the run's report
+        self._readers: dict[torch.device, CaptionReader] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def forward(self, x: Any, *known: Tensor) -> Any:
+        """T(x): [B, n] → [B, m]. A text-to-image map also takes captions, and an inpainting map `T(images, known)`."""
+        if known:
+            return self.network(x, *known)
+        return self._on_rows(self.call or self.network, x, self.source_columns, self.target_columns)
+
+    def inverse(self, y: Any) -> Any:
+        """The x with T(x) = y: [B, m] → [B, n]. The two-way solver and the monotone networks have one."""
+        return self._on_rows(self.inverse_function(), y, self.target_columns, self.source_columns)
+
+    def interpolate(self, x: Any, t: float) -> Any:
+        """The point at t, from 0 to 1, on the cost's geodesic from x to T(x): [B, n] → [B, n].
+
+        That is (1 − t) x + t T(x) for `quadratic` and `pnorm`, and the great circle for `cosine` and `geodesic`.
+        """
+        return self._on_rows(self.interpolation(t), x, self.source_columns, self.target_columns)
+
+    def potential(self, y: Any) -> Any:
+        """f(y), up to a constant: [B, m] → [B]. T(x) is the y that minimises c(x, y) − f(y)."""
+        return self._on_rows(self.potential_function(), y, self.target_columns, Columns(1, ["potential"]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """One safetensors file, at a path or an fsspec URL, for `load` and `apply`. It holds no rows of the data."""
+        Location.of(path).write(self.as_saved().content())
+
+    def plot(self, source: Any = None, target: Any = None) -> "Figure":
+        """A matplotlib figure of where T sends `source`, over `target`. Without them, it is the report's figure."""
+        from monge_dist.metrics.canvas import picture_figure
+        from monge_dist.metrics.scatter import draw_map
+
+        if source is not None and target is not None:
+            (x, _), (y, _) = self.source_columns.read(source), self.target_columns.read(target)
+            x, y = (side.reshape(len(side), -1) for side in (x, y))
+            x, y = (
+                side[torch.randperm(len(side), generator=torch.Generator().manual_seed(0))[:2000]] for side in (x, y)
+            )
+        elif source is None and target is None and self.examples:
+            x, y = self.examples
+        elif source is None and target is None and self.picture:
+            return picture_figure(io.BytesIO(self.picture))
+        else:
+            raise MongeError("a map holds no rows of its data; call plot(source, target)")
+        with torch.no_grad():
+            clouds = [side.detach().cpu() for side in (vectors(x), self(x), y)]
+        is_scaled = self.description.on_sphere and y.shape[1] == self.description.target_dim
+        return draw_map(*((nn.functional.normalize(c) if is_scaled else c).numpy() for c in clouds))
+
+    def __repr__(self) -> str:
+        about, weights = self.description, sum(parameter.numel() for parameter in self.network.parameters())
+        sides = [
+            f"{dim} dimension{'s' * (dim > 1)}" + (f" ({', '.join(names)})" if names and len(names) <= 6 else "")
+            for dim, names in ((about.source_dim, about.source_names), (about.target_dim, about.target_names))
+        ]
+        cost = f", under the cost {about.cost.name}" if about.cost else ""
+        lines = [f"TransportMap from {sides[0]} to {sides[1]}{cost}"]
+        lines += [f"  network: {about.network.kind}, {weights:,} weights, from step {self.saved.step}"]
+        lines += [f"  {title}: {self.report[name]:.3g}" for name, title in _SHOWN.items() if name in self.report]
+        return "\n".join(lines + [f"  {note}" for note in self.report["notes"]])
+
+    def inverse_function(self) -> Callable[[Tensor], Tensor]:
+        if not isinstance(self.network, CanonicalMap):
+            raise MongeError(
+                "this map has no inverse: only the two-way solver (objective=two_way, for the quadratic and the cosine "
+                "cost) and the monotone networks give one. Fit a second map, from the target to the source"
+            )
+        return self.network.inverse
+
+    def interpolation(self, t: float) -> Callable[[Points], Tensor]:
+        if not 0 <= t <= 1:
+            raise MongeError(f"t={t} is not between 0 and 1")
+        geodesics = self._geodesics()
+        return lambda x: geodesics(vectors(x), self.network(x).to(vectors(x)), float(t))
+
+    def potential_function(self) -> Callable[[Tensor], Tensor]:
+        network, own = self.network, self.potential_network
+        if isinstance(network, TwoWayMap):
+            return lambda y: network.potential(y, network.canonical_potential)
+        if own is not None:
+            return (
+                (lambda y: network.potential(y, own)) if isinstance(network, CanonicalMap) else lambda y: own(y).to(y)
+            )
+        if spec := self.description.potential:
+            raise MongeError(f"the potential is the network {spec.kind}; give it to `load` as potential=")
+        raise MongeError(
+            "this map has no potential for its cost: its solver learns none, or version 0.2.0 or earlier exported it "
+            "without. In that case, repeat its `train` or `fit` command"
+        )
+
+    def caption_reader(self, shards: "ShardSet | None" = None) -> "CaptionReader":
+        """For captions as text, or for those of `shards`, which are checked against the map."""
+        from monge_dist.distributions.captions import CaptionReader, stored_token_dim
+
+        about, manifest = self.description, shards.manifest if shards else None
+        if manifest is None and about.clip is None:
+            raise MongeError(
+                "this map names no CLIP model to encode captions with; give it shards or stored embeddings"
+            )
+        if manifest and about.clip and manifest.clip and manifest.clip != about.clip:
+            raise MongeError(f"the map was trained on {about.clip}, and {shards} is from {manifest.clip}")
+        wanted = {"text": about.source_dim, "tokens": about.token_dim}
+        found = manifest and {
+            "text": manifest.dims.get("text"),
+            "tokens": about.token_dim and stored_token_dim(manifest),
+        }
+        if found and found != wanted:
+            raise MongeError(f"the map reads fields of the dimensions {wanted}, and {shards} has {found}")
+        return CaptionReader(about.clip, bool(about.token_dim), self.device, manifest)
+
+    def followed_to(self, t: float | None, backwards: bool) -> "TransportMap":
+        """The same module, whose call gives `interpolate(·, t)` or `inverse`."""
+        view = copy(self)
+        view.is_backwards = backwards
+        if backwards:
+            view.call, view.source_columns, view.target_columns = (
+                self.inverse_function(),
+                self.target_columns,
+                self.source_columns,
+            )
+        elif t is not None:
+            view.call = self.interpolation(t)
+        return view
+
+    def as_saved(self) -> SavedMap:
+        weights = {name: network.state_dict() for name, network in self._networks().items()}
+        return replace(self.saved, weights=self.saved.weights | weights)
+
+    def _networks(self) -> dict[str, nn.Module]:
+        return {"map": self.network} | ({} if self.potential_network is None else {"potential": self.potential_network})
+
+    def _geodesics(self) -> Geodesics:
+        about, cost = self.description, self.cost
+        if about.source_dim != about.target_dim or about.task == "inpainting":
+            raise MongeError("there is no path between this map's two spaces")
+        if cost and about.on_sphere:
+            cost = cost.between_directions()
+        if found := getattr(self.network, "geodesics", cost and cost.geodesics):
+            return found
+        if not about.cost and (about.on_sphere or about.canonical):  # formats 1 and 2 name no cost
+            return great_circle if about.on_sphere else straight_line
+        raise MongeError(
+            f"interpolation follows the cost's geodesics, and those of {about.cost.name if about.cost else 'this one'} "
+            "are not known. They are for quadratic, pnorm, cosine and geodesic, and for Cost(function, geodesics=...)"
+        )
+
+    def _on_rows(self, function: Callable[[Any], Tensor], given: Any, inputs: Columns, outputs: Columns) -> Any:
+        if isinstance(given, Captions):
+            return function(given)
+        if inputs is self.source_columns and (captions := as_captions(given)):
+            found = self._on_captions(function, captions)
+            return found[0] if isinstance(given, str) else like(given, found, None)
+        x, names = inputs.read(given)
+        is_numbers = x.dim() == 1 and inputs.dim == 1  # many of them, as `fit` takes them
+        x = (x[:, None] if is_numbers else x).to(self.device)
+        size = _PIECE_ROWS.get(x.device.type, len(x))
+        found = torch.cat(list(map(function, x.split(size)))) if x.dim() > 1 and len(x) > size else function(x)
+        names = outputs.names or (names if found.shape[-1:] == x.shape[-1:] else None)
+        return like(given, found.squeeze(1) if is_numbers and found.dim() > 1 else found, names)
+
+    def _on_captions(self, function: Callable[[Any], Tensor], captions: list[str]) -> Tensor:
+        if self.device not in self._readers:
+            self._readers[self.device] = self.caption_reader()
+        reader, starts = self._readers[self.device], range(0, len(captions), _CAPTIONS_AT_ONCE)
+        return reader.map(function, (reader.encode(captions[start : start + _CAPTIONS_AT_ONCE]) for start in starts))

@@ -1,0 +1,120 @@
+"""From a description to a module."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, model_validator
+from torch import nn
+
+from monge_dist.config.clip import ClipId
+from monge_dist.config.specs import CostSpec, NetworkSpec
+from monge_dist.nn.canonical import CanonicalMap, GradientField, MonotoneMap, ScaleGroup, TwoWayMap
+from monge_dist.nn.convex_baselines import IcnnGradient, InputConvexGradientNetwork
+from monge_dist.nn.images import ImagePotential, Inpainter, OwnImagePotential, OwnInpainter
+from monge_dist.nn.layers import SkipNetwork, Waves, gated_network, mlp
+from monge_dist.nn.monotone import CascadedMGN, ModularMGN, MonotoneNetwork
+from monge_dist.nn.own import OwnNetwork
+from monge_dist.nn.standard import StandardMap, StandardPotential
+
+if TYPE_CHECKING:
+    from monge_dist.nn.globe import GlobeMap
+
+_MONOTONE: dict[str, Callable[[int, int, int], MonotoneNetwork]] = {
+    "cmgn": CascadedMGN,
+    "mmgn": ModularMGN,
+    "icnn": IcnnGradient,
+    "icgn": InputConvexGradientNetwork,
+}
+
+
+class Canonical(BaseModel, frozen=True):
+    rank: int
+    groups: list[ScaleGroup]
+
+
+class MapDescription(BaseModel, frozen=True):
+    """All that an exported map needs besides its weights."""
+
+    task: str = "arrays"  # whose way of applying it suits
+    network: NetworkSpec
+    potential: NetworkSpec | None = None  # unless the map has none, or carries its own
+    cost: CostSpec | None = None
+    source_dim: int
+    target_dim: int
+    on_sphere: bool
+    canonical: Canonical | None = None
+    token_dim: int | None = None
+    clip: ClipId | None = None
+    source_names: list[str] | None = None
+    source_left_out: list[str] | None = None  # the training table's other columns
+    target_names: list[str] | None = None
+    needs_fp64: bool = False
+    shape: tuple[int, ...] | None = None  # of the images, or of the land's grid
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_2(cls, stored: Any) -> Any:
+        """Formats 1 and 2 say `width` for `dim`."""
+        return {key.replace("_width", "_dim"): value for key, value in stored.items()}
+
+
+def vector_network(spec: NetworkSpec, inputs: int, outputs: int) -> nn.Module:
+    if ":" in spec.kind:
+        return OwnNetwork(spec.kind, inputs, outputs)
+    if spec.kind in _MONOTONE:
+        return _MONOTONE[spec.kind](inputs, spec.width, spec.layers)
+    if spec.frequency:
+        waves = Waves(inputs, spec.width // 2, spec.frequency)
+        return nn.Sequential(waves, vector_network(spec.model_copy(update={"frequency": 0}), waves.outputs, outputs))
+    if spec.kind == "gated":
+        return gated_network(inputs, outputs, spec.width, spec.layers, round(spec.feed_forward * spec.width))
+    return (SkipNetwork if spec.kind == "skip" else mlp)(inputs, outputs, spec.width, spec.layers)
+
+
+def build_map(description: MapDescription) -> nn.Module:
+    if description.task == "population":
+        return build_globe_map(description)
+    if description.task == "inpainting" and description.shape:
+        spec = description.network
+        return OwnInpainter(spec.kind, description.shape) if ":" in spec.kind else Inpainter(spec, description.shape[0])
+    return build_canonical_map(description) if description.canonical else build_standard_map(description)
+
+
+def build_potential(description: MapDescription, spec: NetworkSpec) -> nn.Module:
+    if description.task == "inpainting" and (shape := description.shape):
+        return OwnImagePotential(spec.kind, shape) if ":" in spec.kind else ImagePotential(spec, *shape[:2])
+    dim = description.canonical.rank if description.canonical else description.target_dim
+    return StandardPotential(vector_network(spec, dim, 1), dim, description.on_sphere)
+
+
+def build_globe_map(description: MapDescription) -> "GlobeMap":
+    from monge_dist.nn.globe import GlobeMap
+
+    height, width = description.shape or ()
+    return GlobeMap(vector_network(description.network, 3, 3), (height, width))
+
+
+def build_standard_map(description: MapDescription) -> StandardMap:
+    spec, inputs, outputs = description.network, description.source_dim, description.target_dim
+    if description.token_dim is None:
+        return StandardMap(vector_network(spec, inputs, outputs), inputs, outputs, description.on_sphere)
+    from monge_dist.nn.transformer import TokenTransformer  # torch's attention module is slow to import
+
+    return StandardMap(
+        TokenTransformer(spec, description.token_dim, inputs, outputs), inputs, outputs, description.on_sphere
+    )
+
+
+def build_canonical_map(description: MapDescription) -> CanonicalMap:
+    spec, canonical = description.network, description.canonical
+    assert canonical is not None
+    if spec.kind in _MONOTONE:
+        network = _MONOTONE[spec.kind](canonical.rank, spec.width, spec.layers)
+        return MonotoneMap(network, description.source_dim, canonical.rank)
+    narrow = spec.model_copy(update={"width": min(spec.width, 32), "layers": min(spec.layers, 2)})
+
+    def scalar_network(inputs: int, is_largest_scale: bool) -> nn.Module:
+        return vector_network(spec if is_largest_scale else narrow, inputs, 1)
+
+    onward, back = (GradientField(scalar_network, canonical.groups) for _ in range(2))
+    return TwoWayMap(onward, back, description.source_dim, canonical.rank, description.on_sphere)

@@ -1,1 +1,0 @@
-"""Losses, as ordered phases of updates."""

@@ -1,0 +1,72 @@
+"""Two distributions and a cost."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from monge_dist.config.errors import MongeError
+from monge_dist.core.costs import Cost
+from monge_dist.core.gaussian import Gaussian
+from monge_dist.core.hardware import default_device
+from monge_dist.distributions.base import Distribution
+
+
+class Problem:
+    """Find the T with T♯ρa = ρb that minimises E c(x, T(x)). It knows nothing of training.
+
+    `source` and `target` are anything that `Distribution.of` takes, and `cost` anything that `Cost.of` does.
+    `held_out` is the share of a table's rows that is kept for validation, and `seed` draws them.
+    """
+
+    def __init__(
+        self, source: Any, target: Any, cost: Any = "quadratic", *, held_out: float = 0.1, seed: int = 0
+    ) -> None:
+        self.cost, self.held_out, self.seed = Cost.of(cost), held_out, seed
+        source, target = Distribution.of(source, "source"), Distribution.of(target, "target")
+        sides = source, target.aligned_to(source, by_position=self.cost.is_builtin)
+        dtype = torch.float64 if any(side.needs_fp64() for side in sides) else torch.float32
+        self.source, self.target = self.sides = tuple(
+            side.configured(seed=(seed, number), held_out_share=held_out, dtype=dtype)
+            for number, side in enumerate(sides)
+        )
+        self._probe = self._try_cost() if source.holds_vectors else ""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.source.checksum() + self.target.checksum() + self._probe
+
+    @property
+    def account(self) -> str:
+        return f"{self.source.account}\n{self.target.account}"
+
+    @cached_property
+    def moments(self) -> tuple[Gaussian, Gaussian]:
+        """Each side's `mean` and `covariance`: of the unit vectors, under a cost on the sphere."""
+        source, target = found = [side.moments(self.cost.project) for side in self.sides]
+        for side, moments in zip(self.sides, found, strict=True):
+            if moments.spread <= 1e-6 * self.cost.on_sphere:
+                raise MongeError(f"the training rows of {side.origin} do not vary, as the cost sees them")
+        return source, target
+
+    def __repr__(self) -> str:
+        return f"Problem under the cost {self.cost.spec.name}\n{self.account}"
+
+    def _try_cost(self) -> str:
+        """A user's function can change while its name stays, so its values are part of what a resume compares."""
+        cost, dims = self.cost, (self.source.dim, self.target.dim)
+        for side in self.sides if cost.on_sphere else ():
+            side.require_directions()
+        if cost.is_builtin and dims[0] != dims[1]:
+            advice = f"; choose the columns with data.source_columns and data.target_columns\n{self.account}"
+            raise MongeError(
+                f"the cost {cost.spec.name} needs equal dimensions, and the source and the target have "
+                f"{dims[0]} and {dims[1]}{advice if self.source.names or self.target.names else ''}"
+            )
+        x, y = (side.tensor(side.some_vectors(257)) for side in self.sides)
+        rows = min(len(x), len(y))
+        rows -= rows in dims  # or a sum over the wrong axis would pass
+        device = torch.device("cpu") if cost.is_builtin else default_device()
+        # Shifted, since the two sides may share their rows, and a cost may be singular where x = y.
+        values = cost.check(x[:rows].to(device), y[:rows].roll(1, 0).to(device))
+        return "" if cost.is_builtin else " ".join(f"{value:.3g}" for value in values[:16])

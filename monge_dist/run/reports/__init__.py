@@ -1,1 +1,0 @@
-"""What `evaluate` finds for the tasks whose baselines are trained on the loop."""

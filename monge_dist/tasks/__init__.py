@@ -1,1 +1,0 @@
-"""What each job plugs into the training loop."""
