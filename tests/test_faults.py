@@ -120,7 +120,7 @@ def test_the_best_checkpoint_outlives_the_pruning_and_loads_as_a_map(shards, tmp
     kept = folder.checkpoints(None).newest_first()
     assert [step for step, _ in kept] == [6, 5, 2]
     torch.testing.assert_close(
-        monge_dist.load(kept[0][1].path).state_dict(), trainer.average.network["map"].state_dict()
+        monge_dist.load(kept[0][1].path).network.state_dict(), trainer.average.network["map"].state_dict()
     )
 
 

@@ -36,4 +36,4 @@ def plain_kernels() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.mkldnn.enabled = has_onednn  # type: ignore[assignment]
+        torch.backends.mkldnn.enabled = has_onednn

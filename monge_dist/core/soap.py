@@ -68,7 +68,7 @@ class Soap:
             gradient.new_zeros(n, n) if is_matrix and n <= self.longest_axis else [] for n in gradient.shape
         ]
         self._add_to_products(products, gradient)
-        bases = [_eigenvectors(product) if len(product) else [] for product in products]
+        bases: list = [_eigenvectors(product) if len(product) else [] for product in products]
         return {
             "exp_avg": torch.zeros_like(gradient),
             "exp_avg_sq": torch.zeros_like(gradient),
