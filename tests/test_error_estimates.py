@@ -67,7 +67,7 @@ def test_geodesic_is_the_arc_and_has_a_gradient_at_equal_and_opposite_points():
     assert torch.autograd.grad(costs.geodesic(torch.cat([x, x]).float(), ends).sum(), ends)[0].isfinite().all()
 
 
-def test_the_keeper_prefers_later_weights_until_they_are_significantly_worse():
+def test_later_weights_are_preferred_until_they_are_significantly_worse():
     torch.manual_seed(0)
     keeper, network, rows, noise = BestWeights(), torch.nn.Linear(1, 1), torch.randn(400), torch.randn(400)
     noise -= noise.mean()

@@ -98,8 +98,10 @@ def test_a_cost_that_rewards_distance_crosses_to_the_far_side():
 
 def test_caps_keep_their_meridians_and_reach_the_optimal_cost():
     x, y = example_rows("north_cap"), example_rows("south_cap")
+    y = y[y[:, 2] > -0.9]  # a hole at the pole, which the linear start would fill
     transport = monge_dist.fit(x, y, "geodesic", settings={"train.steps": 250})
     assert functional.cosine_similarity(transport(x)[:, :2], torch.tensor(x[:, :2])).mean() > 0.95
+    assert (transport(x)[:, 2] < -0.94).double().mean() < 0.05
     optimal = np.arccos(y[:, 2]).mean() - np.arccos(x[:, 2]).mean()
     assert transport.report["transport_cost"] == pytest.approx(optimal, rel=0.02)
 

@@ -152,15 +152,12 @@ def test_captions_are_mapped_in_python(train, cli, id_shards, tmp_path):
 
 
 def test_the_curves_reach_accelerates_trackers(train, tmp_path, monkeypatch):
-    from accelerate import tracking
-
     logged, calls = [], []
     run = SimpleNamespace(log=lambda values, step: logged.append((step, values)), finish=lambda: calls.append("finish"))
     config = SimpleNamespace(update=lambda values, **_: calls.append(values))
     assert "pip install swanlab" in train("none", "log.trackers=swanlab", fails=True)
     wandb = SimpleNamespace(init=lambda project: run, config=config, __spec__=ModuleSpec("wandb", None))
     monkeypatch.setitem(sys.modules, "wandb", wandb)
-    monkeypatch.setattr(tracking, "logger", SimpleNamespace(debug=lambda *_: None))
     train("run", "log.trackers=WandB", "log.every=2")
     assert [step for step, values in logged if "map/loss" in values] == [2, 4]
     assert (calls[0]["train.steps"], calls[1]) == (4, "finish")

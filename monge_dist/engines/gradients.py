@@ -1,5 +1,6 @@
 """The gradient of one piece of a batch: computed plainly, compiled, or replayed as a CUDA graph."""
 
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -42,6 +43,7 @@ def _compile(function: Any) -> Callable:
     """Once for all shapes of the grid."""
     from torch._functorch import config
 
+    warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # the shards hold fp16
     # The compiler allows a code object only a few variants, and all phases of all runs would share this one.
     own = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     compiled = torch.compile(own, fullgraph=True, dynamic=False)

@@ -1,5 +1,6 @@
 """Where the curves go: TensorBoard, and accelerate's trackers. One that fails is dropped, and the run goes on."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,10 +55,11 @@ class Trackers:
                 self.open.pop(name).finish()
 
     def _of_accelerate(self, name: str) -> Any:
-        from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+        from accelerate import tracking
 
-        # Only the main rank is here. Asked which rank it is, accelerate would start a process group of its own.
-        kind: Any = type(name, (LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
+        # Only the main rank is here. To learn that, a tracker and its logger would start accelerate's global state.
+        tracking.logger = logging.getLogger(tracking.__name__)
+        kind: Any = type(name, (tracking.LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
         tracker = kind(self.project, *[str(self.folder.with_name(name))] * kind.requires_logging_directory)
         tracker.start()
         tracker.store_init_configuration({k: str(v) if isinstance(v, list) else v for k, v in self.settings.items()})
