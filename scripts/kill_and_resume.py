@@ -40,20 +40,21 @@ def survives(folder: Path, engine: list[str], kills: int, seed: int = 0) -> tupl
         if "engine.compile=true" in engine and not any("are in use" in job.stdout.readline() for _ in range(2)):
             raise SystemExit("the run did not take the compiled path")
 
-    started = time.monotonic()
     with start("unbroken") as job:
         wait_until_training(job)
-        start_up = time.monotonic() - started
         job.communicate()
 
     chance, saved, moments = random.Random(seed), folder / "killed" / "checkpoints", Counter()
+    start_up = 0.0  # of the latest start, since the first of all also fills the compiler's cache
     for number in range(kills):
+        started = time.monotonic()
         with start("killed") as job:
             moment = ("in a save", "training", "starting")[number % 3]
             if moment == "starting":
                 time.sleep(chance.uniform(0, start_up))
             else:
                 wait_until_training(job)
+                start_up = time.monotonic() - started
                 goal = _newest(saved)[0] + chance.randrange(1, _ROUNDS_PER_KILL)
                 while job.poll() is None and _newest(saved)[0] < goal:
                     time.sleep(0.005)
