@@ -117,9 +117,14 @@ def useful_round_flops(trainer: Trainer) -> float:
 
 
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
-    side = 8192 if device.type == "cuda" else 3072
-    a, b = torch.randn(2, side, side, device=device).to(dtype)
-    return 2 * side**3 / seconds(lambda: a @ b, device, 7)
+    """The best of several matrix products, since a CPU's kernels do not suit every shape."""
+
+    def rate(rows: int, inner: int, columns: int) -> float:
+        a, b = (torch.randn(count, inner, device=device).to(dtype) for count in (rows, columns))
+        return 2 * rows * inner * columns / min(seconds(lambda: a @ b.T, device, 3) for _ in range(3))
+
+    side = 8192 if device.type == "cuda" else 2048
+    return max(rate(side, side, side), rate(2 * side, WIDTH, 4 * WIDTH), rate(side // 2, side // 2, side // 2))
 
 
 def measure(folder: Path, overrides: list[str]) -> dict[str, object]:

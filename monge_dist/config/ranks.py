@@ -50,6 +50,7 @@ def run_and_exit(program: Callable[[], object]) -> NoReturn:
     A thread of gloo that frees a tensor during Python's shutdown aborts the process. Those threads are joined when the
     last reference to their group goes, and DDP's and DeepSpeed's lie in cycles, or in the frames of an exception.
     """
+    gc.set_threshold(50_000)  # by default, collecting takes a fifth of the time of importing torch
     code: int | str | None = 1
     try:
         program()
@@ -64,7 +65,8 @@ def run_and_exit(program: Callable[[], object]) -> NoReturn:
             _fail_within(_SECONDS_TO_FAIL)
     for number in (signal.SIGTERM, signal.SIGUSR1) if launched_ranks() else ():
         signal.signal(number, signal.SIG_IGN)  # a scheduler's late warning must not change the exit code
-    gc.collect()
+    if "torch.distributed.nn" in sys.modules:  # as it is before any group starts
+        gc.collect()
     if "triton" not in sys.modules:  # it would report its frozen objects as leaks
         gc.freeze()  # or the shutdown walks all of torch's objects several times more
     sys.exit(code)
