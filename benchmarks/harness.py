@@ -31,11 +31,13 @@ def trainer_for(name: str, overrides: Sequence[str]) -> Iterator["Trainer"]:
     from monge_dist.launch.plan import RunPlan
     from monge_dist.launch.preflight import open_inputs
     from monge_dist.launch.session import open_trainer
+    from monge_dist.training.monitor import Monitor
 
     recipe = load_recipe(name, overrides)
     with TemporaryDirectory() as scratch, join_world(recipe.engine) as world:
         folder = RunFolder(scratch)
         with open_trainer(RunPlan(recipe, folder, open_inputs(recipe, folder), is_kept=False), world) as (trainer, _):
+            trainer.monitor = Monitor()
             yield trainer
 
 
