@@ -62,7 +62,8 @@ def as_written(folder: Path, random: Random) -> str:
     if isinstance(found := _read(folder / "table.csv", table.content), MongeError):
         assert _DOUBT.search(str(found)), (found, table.content[:300])
         return "in doubt"
-    if table.names is None and table.values[0].tolist() == list(range(table.values.shape[1])):
+    counts_up = table.names is None and table.values[0].tolist() == list(range(table.values.shape[1]))
+    if counts_up and table.values.shape[1] > 1 and found.tolist() == table.values[1:].tolist():
         return "as pandas's header"
     assert found.tolist() == table.values.tolist(), table.content[:300]
     assert table.names in (None, open_table(folder / "table.csv").names), table.content[:300]

@@ -96,7 +96,7 @@ class Distribution(ABC):
         blur: RowFunction | None = None,
     ) -> Stream:
         """This rank's share of endless batches. Its points are `blur(encode(x), ε)`, with ε standard normal."""
-        dim = encode(self.sample(1)).shape[1] if encode and blur else self.dim
+        dim = encode(torch.ones(1, self.dim, dtype=self.dtype)).shape[1] if encode and blur else self.dim
         noise, assemble = blur and PositionNoise(dim, (*self.seed, 1), device), self.assembler(device)
 
         def prepare(rows: Rows) -> HostArrays:

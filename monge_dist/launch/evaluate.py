@@ -102,14 +102,14 @@ class _Subject:
         from monge_dist.metrics.report import Report
 
         recipe, kind, file = self.recipe, KINDS[self.recipe.task], map_file(self.run)
-        saved, is_own = read_map(self.run), not is_checkpoint(file)
-        name = self.folder.path.name + ("" if is_own else f", step {saved.step}")
+        name, is_own = self.folder.path.name, not is_checkpoint(file)
         if recipe.task == "arrays" and is_own and not self.overrides.keys() & _DATA_PLACES:
-            # Training ended with this report, and the data may be gone.
+            saved = read_map(self.run)  # training ended with this report, and the data may be gone
             return Report("Monge map").of_run(name, saved.step, saved.diagnosis), False
         kinds = {network: stated_network(recipe, network) for network in ("map", "potential")}
         transport = open_map(self.run, kinds).to(world.device)
-        inputs = self._open_inputs()
+        saved, inputs = transport.saved, self._open_inputs()
+        name += "" if is_own else f", step {saved.step}"
         self.fingerprint = inputs.fingerprint
         is_other = not self.folder.has_data(inputs.fingerprint)
         if is_other and not self.overrides.keys() & _DATA_PLACES:

@@ -127,7 +127,7 @@ class RunFolder:
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.claim(*files)
-        self.write_report(files)
+        self._put(files)
 
     def check_is_no_file(self) -> None:
         if self.path.is_file():
@@ -136,6 +136,9 @@ class RunFolder:
     def write_report(self, files: Mapping[str, bytes]) -> None:
         """The folder need not be a run's, and does not become one."""
         self.ledger.claim(*files)
+        self._put(files)
+
+    def _put(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             (self.location / name).write(content)
 

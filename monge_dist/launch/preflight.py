@@ -57,19 +57,19 @@ def open_pixels(recipe: InpaintingRecipe, _: RunFolder) -> ShardSet:
 
 
 def open_encodings(recipe: TextToImageRecipe, folder: RunFolder) -> ShardSet:
-    shards = where = open_shards(_shard_set_urls(recipe.data, folder), recipe.data.weights, recipe.data)
+    shards = open_shards(_shard_set_urls(recipe.data, folder), recipe.data.weights, recipe.data)
     manifest = shards.manifest
     if manifest.pixels:
-        raise MongeError(f"{where} holds pixels, and text to image needs shards built without --pixels")
+        raise MongeError(f"{shards} holds pixels, and text to image needs shards built without --pixels")
     _check_shards(shards, {"text": "captions", "image": "images"})
     if manifest.dims["text"] != manifest.dims["image"] and ":" not in recipe.cost.name:
         raise MongeError(
-            f"the {recipe.cost.name} cost needs equal dimensions, but {where} has text embeddings of dimension "
+            f"the {recipe.cost.name} cost needs equal dimensions, but {shards} has text embeddings of dimension "
             f"{manifest.dims['text']} and image embeddings of dimension {manifest.dims['image']}"
         )
     if recipe.map.kind == "transformer" and not {"tokens", "token_ids"} & set(manifest.parts["text"].fields):
         raise MongeError(
-            f"map.kind=transformer needs token encodings, and {where} has pooled embeddings only; "
+            f"map.kind=transformer needs token encodings, and {shards} has pooled embeddings only; "
             "use the recipe `embeddings`, or build the shards from captions, with --tokens encodings"
         )
     if recipe.decoder.name:

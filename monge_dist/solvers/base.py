@@ -1,7 +1,7 @@
 """What all solvers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -81,8 +81,8 @@ class Solver(ABC):
     def adapt(self) -> None:  # noqa: B027
         """Set what must follow this problem's data even where the weights are another map's."""
 
-    def encoder(self, is_source: bool) -> Callable[[Tensor], Tensor] | None:
-        """From the data's units to those in which the phases work."""
+    def encoder(self, is_source: bool) -> Any:
+        """A function from the data's units to those in which the phases work, or None if they are the same."""
         return self.problem.cost.project
 
     def blur(self, is_source: bool, device: torch.device) -> RowFunction | None:
@@ -108,17 +108,18 @@ class Solver(ABC):
         if bool(other.canonical) != bool(own.canonical):
             raise MongeError("the map of train.init is from another solver; give this run its objective")
         if other.canonical:
-            self.new_map(canonical=other.canonical)
+            self.description = own.model_copy(update={"canonical": other.canonical})
             self.networks = {name: self.new_map() if name == "map" else self.new_potential() for name in self.networks}
         for name in weights.keys() & self.networks.keys():
             theirs, ours = shape_of(other.network if name == "map" else other.potential), getattr(self.settings, name)
             keys = " ".join(f"{name}.{key}={value}" for key, value in theirs.items() if value != getattr(ours, key))
+            misfit = MongeError(f"the {name} of train.init has another shape; set {keys or 'its network'}")
+            if keys and ":" not in ours.kind:
+                raise misfit
             try:
-                if keys and ":" not in ours.kind:
-                    raise RuntimeError(keys)
                 self.networks[name].load_state_dict(weights[name])
             except RuntimeError as error:
-                raise MongeError(f"the {name} of train.init has another shape; set {keys or 'its network'}") from error
+                raise misfit from error
         self.start = "the map of train.init"
         self.adapt()
 

@@ -52,9 +52,6 @@ class SaddleSolver(Solver):
         standard = potential.target.standardize(self.encoder(False)(sample))
         potential.reach.fill_(_REACH_MARGIN * standard.norm(dim=1).max() + 1)
 
-    def encoder(self, is_source: bool) -> Any:
-        return self.problem.cost.project
-
     def players(self, networks: Any) -> tuple[nn.Module, Any, RowFunction]:
         """T, f and c, as they act on encoded points."""
         return networks["map"], networks["potential"], self.problem.cost

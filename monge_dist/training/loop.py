@@ -201,7 +201,7 @@ class Trainer:
         return validation.error
 
     def _recover(self, fault: str) -> None:
-        """Go back to the last weights that were validated sound. The data and the schedule go on."""
+        """Go back to the last weights that passed validation. The data and the schedule go on."""
         if not self.last_good or self.recoveries == MOST_RECOVERIES:
             raise MongeError(f"training diverged at step {self.step}: {fault}; lower map.lr and potential.lr")
         self.recoveries += 1
