@@ -28,6 +28,7 @@ COSTS = {
     "pnorm 1.5": ("pnorm", {"cost.p": 1.5}),
     "n ≠ m": (shadow, {}),
 }
+BARE = {"candidates": ["network"], "column_rules": False}  # so that a bad network stays bad
 SHAPES = [(1, 300), (3, 50_000), (40, 2000), (512, 1000)]  # width and rows
 TRAININGS = [{"train.steps": 3}, {"train.steps": 25}, {"train.steps": 100}, {"train.steps": 400}]
 TRAININGS += [{"train.steps": 100, "map.lr": 3e-4}, {"train.steps": 100, "map.width": 8}]
@@ -62,7 +63,7 @@ def estimates_and_errors(data: Path) -> Iterator[tuple[float, float]]:
         target, true = problem.true_map(other), problem.true_map(x)
         for settings in TRAININGS:
             with contextlib.suppress(monge_dist.MongeError):  # a map too broken to be returned has no estimate
-                transport = monge_dist.fit(source, target, settings=settings)
+                transport = monge_dist.fit(source, target, settings=settings | BARE)
                 estimate, error = transport.report["estimated_error_percent"], l2_uvp(transport(x), true)
                 print(f"w2-{width:<3} estimate {estimate:<8.3g} true {error:<8.3g} {settings}", flush=True)
                 yield estimate, error
