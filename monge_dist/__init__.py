@@ -13,17 +13,18 @@ if TYPE_CHECKING:
     from monge_dist.core.protocols import Phase, Stream, Validation
     from monge_dist.distributions.arrays import ArrayDistribution
     from monge_dist.distributions.base import Distribution
-    from monge_dist.distributions.shards import ShardDistribution
+    from monge_dist.distributions.shards import ShardDistribution, ShardTable
     from monge_dist.estimator import MongeTransport
     from monge_dist.maps.transport_map import TransportMap
     from monge_dist.metrics.diagnosis import Diagnosis
     from monge_dist.metrics.paired import sliced_wasserstein
     from monge_dist.nn.monotone import CascadedMGN, ModularMGN
     from monge_dist.problem import Problem
-    from monge_dist.solvers.base import Solver
+    from monge_dist.solvers.base import NoSolver, Solver
     from monge_dist.solvers.choice import solver_for
     from monge_dist.solvers.likelihood import LikelihoodSolver
     from monge_dist.solvers.saddle import SaddleSolver
+    from monge_dist.solvers.selection import SelectingValidator
     from monge_dist.solvers.two_way import TwoWaySolver
     from monge_dist.solvers.validator import Validator
 
@@ -36,15 +37,18 @@ _HOMES = {
     "Distribution": "distributions.base",
     "ArrayDistribution": "distributions.arrays",
     "ShardDistribution": "distributions.shards",
+    "ShardTable": "distributions.shards",
     "Solver": "solvers.base",
     "SaddleSolver": "solvers.saddle",
     "TwoWaySolver": "solvers.two_way",
     "LikelihoodSolver": "solvers.likelihood",
+    "NoSolver": "solvers.base",
     "solver_for": "solvers.choice",
     "SolverSettings": "config.specs",
     "Phase": "core.protocols",
     "Stream": "core.protocols",
     "Validator": "solvers.validator",
+    "SelectingValidator": "solvers.selection",
     "Validation": "core.protocols",
     "Diagnosis": "metrics.diagnosis",
     "sliced_wasserstein": "metrics.paired",

@@ -36,7 +36,7 @@ def fit(
     - `source`, `target`: rows [N, n] and [M, m], as anything that `Distribution.of` takes. Or one `Problem` alone.
     - `cost`: a name, a `Cost`, or a function from tensors [B, n] and [B, m] to [B]. Unset, `"quadratic"`.
     - `source_weights`, `target_weights`: a column's name, or one number for each row.
-    - `solver`: a recipe's `objective`, or a subclass of `Solver`. Unset, it follows from the cost.
+    - `solver`: a recipe's `objective`, or a subclass of `Solver`. Unset, closed forms compete with one that suits.
     - `map`, `potential`: your own networks, [B, n] → [B, m] and [B, m] → [B], or functions that make them.
     - `init`: a `TransportMap`, a run folder or a map's file to fine-tune.
     - `max_seconds`: plans the run to end in about this time. Without it, a run is repeatable from `seed`, by default 0.

@@ -1,5 +1,6 @@
 """Two distributions and a cost."""
 
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +49,44 @@ class Problem:
             if moments.spread <= 1e-6 * self.cost.on_sphere:
                 raise MongeError(f"the training rows of {side.origin} do not vary, as the cost sees them")
         return source, target
+
+    @cached_property
+    def quadratic_unit(self) -> float | None:
+        """Which closed forms are optimal: see `Cost.quadratic_unit`."""
+        if self.source.dim != self.target.dim:
+            return None
+        device = torch.device("cpu") if self.cost.is_builtin else default_device()
+        return self.cost.quadratic_unit(*(side.tensor(side.some_vectors(256)).to(device) for side in self.sides))
+
+    @property
+    def host_cost(self) -> Cost:
+        """For fp64 tensors on the CPU. A user's function still gets them as it does in training."""
+        if self.cost.is_builtin:
+            return self.cost
+        own, place = self.cost, (default_device(), self.source.dtype)
+        cost = Cost(lambda x, y: own(x.to(*place), y.to(*place)).to(y), on_sphere=own.on_sphere)
+        cost.is_quadratic = own.is_quadratic
+        return cost
+
+    @property
+    def effective_rows(self) -> float:
+        return min(side.effective_rows() for side in self.sides)
+
+    def on(self, source: Distribution, target: Distribution) -> "Problem":
+        """The same with other rows."""
+        vars(other := copy(self)).pop("moments", None)
+        other.source, other.target = other.sides = source, target
+        return other
+
+    def within(self, *bounds: torch.Tensor) -> "Problem":
+        """A user's cost is then only called within each side's `bounds`, [2, dim]."""
+        other = copy(self)
+        if not self.cost.is_builtin and any(side.isfinite().any() for side in bounds):
+            other.quadratic_unit = self.quadratic_unit
+            other.cost = (
+                self.cost if self.quadratic_unit else self.cost.within(*bounds, *(s.sample(256) for s in self.sides))
+            )
+        return other
 
     def __repr__(self) -> str:
         return f"Problem under the cost {self.cost.spec.name}\n{self.account}"

@@ -41,7 +41,7 @@ def run_job(job, path):
         redirect_stdout(StringIO()) as output,
     ):
         if trainer.run(should_stop):
-            session._finish(plan, trainer, validator)
+            session.finish(plan, trainer.monitor, validator, trainer)
         held = bytes_on_device() - before
     spent = [later - earlier for earlier, later in pairwise(rounds)]
     return {

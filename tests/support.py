@@ -22,12 +22,21 @@ from monge_dist.data.shard_reader import ShardSet
 ROOT = Path(__file__).parents[1]
 PROGRAM = [sys.executable, "-m", "monge_dist"]
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MONGE_DIST_GPUS": "0", "OMP_NUM_THREADS": "1"}
+# Sorting, or a column's rule, would solve `bend` for a network that has learned nothing.
+BARE = {"candidates": ["network"], "column_rules": False}
 
 
 def tiny(shards, *overrides):
     """Overrides that make `launch/products.toml` take milliseconds a round."""
     sizes = "map.width=24 map.head_width=8 map.updates=2 potential.width=16 train.batch=33 train.steps=4"
-    return [f"data.shards={shards}", *sizes.split(), "engine.kind=auto", "engine.precision=fp32", *overrides]
+    return [
+        f"data.shards={shards}",
+        *sizes.split(),
+        "engine.kind=auto",
+        "candidates=network",
+        "engine.precision=fp32",
+        *overrides,
+    ]
 
 
 def normal(rows, dim, seed=0):

@@ -18,7 +18,7 @@ from monge_dist.data.batches import transfer
 from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.storage import Location
 from monge_dist.data.stream import BatchShare
-from tests.support import bend, error, normal
+from tests.support import BARE, bend, error, normal
 
 MEAN, SPREAD = np.array([3.0, -1.0]), np.array([2.0, 0.5])
 SOLVERS = {
@@ -149,7 +149,7 @@ def solved(request, tmp_path_factory):
     rows = normal(8000, 2)
     source = write_shards(tmp_path_factory.mktemp("source"), rows, rows)
     problem = Problem(source, lambda count: bend(np.random.standard_normal((count, 2))))
-    settings = SOLVERS[request.param] | {"train.steps": 250}
+    settings = BARE | SOLVERS[request.param] | {"train.steps": 250}
     return request.param, problem, monge_dist.fit(problem, settings=settings)
 
 
@@ -197,7 +197,9 @@ class TestEverySolver:
 
     def test_goes_on_from_its_own_map(self, solved):
         name, problem, transport = solved
-        tuned = monge_dist.fit(problem, init=transport, settings=SOLVERS[name] | {"train.steps": 2, "map.lr": 1e-6})
+        tuned = monge_dist.fit(
+            problem, init=transport, settings=BARE | SOLVERS[name] | {"train.steps": 2, "map.lr": 1e-6}
+        )
         assert error(tuned, self.x, transport(self.x)) < 1e-3
 
 

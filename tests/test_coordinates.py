@@ -15,7 +15,7 @@ from monge_dist.data.samples import Samples
 from monge_dist.data.tables import open_embeddings, open_sheet
 from monge_dist.data.tables.coordinates import as_fitted
 from monge_dist.metrics.atoms import has_distant_atoms
-from tests.support import read
+from tests.support import BARE, normal, read
 
 ROWS = 200
 X = np.random.default_rng(0).normal(size=(ROWS, 2))
@@ -171,9 +171,10 @@ def test_embeddings_that_are_in_doubt_are_refused(tmp_path):
         open_embeddings(tmp_path / "e.npy")
 
 
-def test_a_target_with_atoms_gets_a_note_and_no_estimate():
-    report = monge_dist.fit(X, np.repeat([[-1.0, 0], [1, 0]], 100, axis=0), settings={"train.steps": 100}).report
-    assert not {"estimated_error_percent", "error_bound"} & set(report)
+def test_a_bare_network_onto_atoms_gets_a_note_and_no_estimate():
+    x, y = normal(400, 2), np.repeat([[-1.0, 0], [1, 0]], 200, axis=0)
+    report = monge_dist.fit(x, y, settings=BARE | {"train.steps": 100}).report
+    assert not {"estimated_error_percent", "estimated_error_high"} & set(report)
     assert "has atoms" in report["notes"][-1]
 
 

@@ -31,7 +31,7 @@ def test_gaps_match_their_closed_forms_on_gaussians(width):
     gaps = DualPair(costs.quadratic, potential, x, x @ m, other @ b).gaps()
     assert gaps.map_gap == pytest.approx(closed_form(m), rel=0.1)
     assert gaps.potential_gap == pytest.approx(closed_form(b), rel=0.1)
-    assert float(((m - b) @ inverse @ (m - b)).trace()) ** 0.5 <= 1.5 * gaps.bound
+    assert float(((m - b) @ inverse @ (m - b)).trace()) ** 0.5 <= 1.5 * (2 * (gaps.map_gap + gaps.potential_gap)) ** 0.5
 
 
 def test_the_two_sample_test_has_its_level_and_sees_a_shift_or_a_collapse():

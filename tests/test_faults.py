@@ -16,7 +16,7 @@ import monge_dist
 from monge_dist.config.loading import load_recipe
 from monge_dist.config.scaling import LR_EXPONENT
 from monge_dist.config.signals import STOPPED_EXIT_CODE
-from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.data.stream import BatchShare, Blocks, BlockStream
 from monge_dist.engines.world import World
 from monge_dist.launch.folder import RunFolder
 from monge_dist.launch.plan import RunPlan
@@ -143,7 +143,7 @@ def test_damaged_shards_stop_the_run_unless_a_budget_allows_them(train, shards, 
 
 
 def test_a_resume_reads_nothing_before_its_position():
-    class Counted:
+    class Counted(Blocks):
         def __init__(self):
             self.block_sizes, self.read = np.full(400, 8), []
 

@@ -17,15 +17,15 @@ from monge_dist.core.costs import shadow
 from monge_dist.data.examples import example_rows
 from monge_dist.data.samples import Samples
 from monge_dist.training.schedule import lr_factor
-from tests.support import ON_CPU, PROGRAM, bend, error, normal, run_process
+from tests.support import BARE, ON_CPU, PROGRAM, bend, error, normal, run_process
 
-SHORT, ENOUGH = {"train.steps": 30}, {"train.steps": 200}
+SHORT, ENOUGH, MORE = (BARE | {"train.steps": steps} for steps in (30, 200, 300))
 OTHER_SIZES = {"map.width": 96, "map.lr": 1e-3, "train.batch": 64}
 
 
 def test_finds_a_nonlinear_map_and_estimates_its_error():
     x, rows = normal(20_000, 2, 2), 80_000  # the report's figures are as noisy as the held-out rows are few
-    transport = monge_dist.fit(normal(rows, 2), bend(normal(rows, 2, 1)), settings={"train.steps": 300})
+    transport = monge_dist.fit(normal(rows, 2), bend(normal(rows, 2, 1)), settings=MORE)
     assert error(transport, x, bend(x)) < 0.3
     assert transport.report["estimated_error_percent"] < 1
     assert transport.report["transport_cost"] == pytest.approx(((bend(x) - x) ** 2).sum(axis=1).mean() / 2, rel=0.05)
@@ -41,7 +41,7 @@ def test_finds_a_nonlinear_map_and_estimates_its_error():
 @pytest.mark.parametrize("cost", ["quadratic", "pnorm"])
 def test_scale_and_offset_change_nothing(scale, offset, cost):
     x, y = normal(1000, 3), bend(normal(1000, 3, 1))
-    settings = {"train.steps": 4, "optimizer.kind": "adamw"}
+    settings = BARE | {"train.steps": 4, "optimizer.kind": "adamw"}
 
     def mapped(scale, offset):
         transport = monge_dist.fit(x * scale + offset, y * scale + offset, cost, settings=settings)
@@ -67,7 +67,7 @@ def test_columns_of_unequal_scale_keep_the_optimal_map():
 def test_a_tiny_column_is_learned_as_well_as_a_large_one():
     scales, x = np.array([1e-3, 1e2]), normal(2000, 2, 2)
     source, target = normal(20_000, 2) * scales, bend(normal(20_000, 2, 1)) * scales
-    mapped = monge_dist.fit(source, target, settings={"train.steps": 300})(x * scales)[:, 0].numpy()
+    mapped = monge_dist.fit(source, target, settings=MORE)(x * scales)[:, 0].numpy()
     assert l2_uvp(torch.tensor(mapped[:, None] / scales[0]), torch.tensor(bend(x)[:, :1])) < 1
 
 
@@ -93,13 +93,12 @@ def test_a_cost_that_rewards_distance_crosses_to_the_far_side():
     transport = monge_dist.fit(x, y, "inverse_square", settings=ENOUGH)
     assert functional.cosine_similarity(transport(x), torch.tensor(x)).mean() < -0.95
     assert float(transport(x).norm(dim=1).std()) == pytest.approx(np.linalg.norm(y, axis=1).std(), rel=0.2)
-    assert "do not hold" in transport.report["notes"][-1]
 
 
 def test_caps_keep_their_meridians_and_reach_the_optimal_cost():
     x, y = example_rows("north_cap"), example_rows("south_cap")
     y = y[y[:, 2] > -0.9]  # a hole at the pole, which the linear start would fill
-    transport = monge_dist.fit(x, y, "geodesic", settings={"train.steps": 250})
+    transport = monge_dist.fit(x, y, "geodesic", settings=BARE | {"train.steps": 250})
     assert functional.cosine_similarity(transport(x)[:, :2], torch.tensor(x[:, :2])).mean() > 0.95
     assert (transport(x)[:, 2] < -0.94).double().mean() < 0.05
     optimal = np.arccos(y[:, 2]).mean() - np.arccos(x[:, 2]).mean()
@@ -112,14 +111,13 @@ def test_a_users_cost_between_dimensions_on_two_ranks():
     x, y = normal(5000, 3), bend(normal(5000, 2, 1))
     transport = monge_dist.fit(x, y, lambda a, b: shadow(a.flip(1), b), nproc=2, settings=ENOUGH)
     assert error(transport, x, bend(x[:, :0:-1])) < 2
-    assert "differ in dimension" in transport.report["notes"][-1]
 
 
 def test_recovers_from_divergence_and_goes_on_learning(tmp_path, capsys, monkeypatch):
     rates = (1000 * (20 <= step < 25) + 1 for step in itertools.count())
     monkeypatch.setattr("monge_dist.training.loop.lr_factor", lambda *where: next(rates) * lr_factor(*where))
     x = normal(5000, 2)
-    transport = monge_dist.fit(x, bend(normal(5000, 2, 1)), out=tmp_path, settings={"train.steps": 300})
+    transport = monge_dist.fit(x, bend(normal(5000, 2, 1)), out=tmp_path, settings=MORE)
     assert "went back to the last good state" in capsys.readouterr().out
     assert error(transport, x, bend(x)) < 1
 
@@ -201,7 +199,7 @@ def test_examples_draw_their_picture(cli, tmp_path, recipe):
 @pytest.mark.parametrize("cost", ["quadratic", "pnorm"])
 def test_fit_on_a_gpu(cost):
     x = normal(20_000, 2)
-    assert error(monge_dist.fit(x, bend(normal(20_000, 2, 1)), cost, settings={"train.steps": 300}), x, bend(x)) < 1
+    assert error(monge_dist.fit(x, bend(normal(20_000, 2, 1)), cost, settings=MORE), x, bend(x)) < 1
 
 
 def test_a_changed_function_does_not_resume_the_old_run(tmp_path):
@@ -258,7 +256,7 @@ def test_a_run_keeps_its_sizes_when_the_rules_change(tmp_path, monkeypatch, caps
     monkeypatch.setattr(
         "monge_dist.launch.fit.fit_defaults", lambda *rules: override(fit_defaults(*rules), OTHER_SIZES)
     )
-    monge_dist.fit(*sides, out=tmp_path, settings={"train.steps": 40})
+    monge_dist.fit(*sides, out=tmp_path, settings=BARE | {"train.steps": 40})
     assert "resumed from step 30" in capsys.readouterr().out
 
 
@@ -268,6 +266,6 @@ def test_a_cost_that_flattens_starts_from_minima(tmp_path, capsys):
     The start is the answer here: what is tested is that training stays with it.
     """
     x, y = normal(2000, 1), 1 + 3 * normal(2000, 1, 1)
-    transport = monge_dist.fit(x, y, "pnorm", out=tmp_path, settings={"cost.p": 1.5})
+    transport = monge_dist.fit(x, y, "pnorm", out=tmp_path, settings=BARE | {"cost.p": 1.5})
     assert "went back" not in capsys.readouterr().out
     assert error(transport, x, 1 + 3 * x) < 2

@@ -15,9 +15,9 @@ from torch import nn
 
 import monge_dist
 from monge_dist import Cost, MongeError, MongeTransport
-from tests.support import PROGRAM, bend, error, normal, run_process
+from tests.support import BARE, PROGRAM, bend, error, normal, run_process
 
-ENOUGH, FEW = {"train.steps": 200}, {"train.steps": 5}
+ENOUGH, FEW = (BARE | {"train.steps": steps} for steps in (200, 5))
 
 
 def frame(values, columns, **options):
@@ -125,7 +125,9 @@ def network(inputs, outputs):
 def test_the_users_own_networks_learn_and_are_never_imported_by_a_file(tmp_path):
     own, x = nn.Sequential(nn.BatchNorm1d(2), network(2, 2), nn.Dropout(0.01)), normal(4000, 2)
     before, random = own[1][0].weight.clone(), torch.get_rng_state()
-    transport = monge_dist.fit(x, bend(normal(4000, 2, 1)), map=own, potential=network, settings={"train.steps": 400})
+    transport = monge_dist.fit(
+        x, bend(normal(4000, 2, 1)), map=own, potential=network, settings=BARE | {"train.steps": 400}
+    )
     assert error(transport, x, bend(x)) < 2
     assert torch.equal(own[1][0].weight, before)
     assert torch.equal(torch.get_rng_state(), random)

@@ -18,10 +18,10 @@ from monge_dist.data.recycling import Recycler
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.shard_writer import writing_shard_set
 from monge_dist.data.storage import Location
-from monge_dist.data.stream import BatchShare, BlockStream
+from monge_dist.data.stream import BatchShare, Blocks, BlockStream
 
 
-class Numbers:
+class Numbers(Blocks):
     """Blocks whose rows hold their own numbers."""
 
     def __init__(self, sizes):

@@ -14,6 +14,10 @@ def fit_defaults(
     units = 26 * min(dim, 64) ** (1 / 3) * growth
     if max_seconds and objective == "two_way":  # many rows hold detail that only a wider network can draw
         units = max(units, min(units * min((rows / 20_000) ** 0.25, dim**0.4), 104 * effort**0.3))
+    # With few rows for its dimension, a network learns their accidents before it finds the map's few directions.
+    is_thin = objective == "two_way" and 10 <= dim <= 256 and rows < 100_000
+    decay = round(min(1, 100 * dim / rows) * min(1, dim / 40), 2) * is_thin
+    steps, units = steps * (1 - decay / 2), units * (1 - 0.45 * decay)
     hidden = 16 * round(_between(32, units, 256) / 16)
     batch = 128 * round(_between(256, min((1024 if dim < 8 else 512) * growth, rows / 5), 4096) / 128)
     lr = _between(0, 0.05 / (min(dim, 256) + 2) ** 0.4, min(0.02, 1.6 / max(hidden, own_width)))
@@ -29,10 +33,12 @@ def fit_defaults(
         "data": {"noise": round(min(0.25, 2 / rows**0.5), 3) if rows < 100_000 else 0},
         "map": network,
         "train": {"steps": round(steps), "batch": batch, "schedule": "linear", "ema": 0.99},
-        "optimizer": {"kind": "soap", "betas": [0.5, 0.99]},
+        "optimizer": {"kind": "soap", "betas": [0.5, 0.99], "weight_decay": decay},
         "checkpoint": {"every": 2000},
         "log": {"every": 50},
     }
+    # Fewer rows teach a network nothing, and sorting solves one column.
+    tables["train"]["patience"] = 0.3 if dim > 1 and rows >= max(300, 10 * dim) else 0
     if takes_turns:  # a map and a potential
         tables["map"] = network | {"lr": round(lr / 4, 5), "updates": 2}
         tables["potential"] = network | {"lr": round(lr / 6, 5), "batches": 2}
@@ -40,7 +46,8 @@ def fit_defaults(
     if max_seconds:  # a small set has nothing more to teach after so many steps
         tables["train"] |= {"max_seconds": max_seconds, "steps": max(3 * tables["train"]["steps"], round(rows))}
     elif objective == "two_way" and dim <= 4 and rows <= 5000:
-        tables["train"]["batch"] = 128  # the set's own sampling error outweighs the gradient's
+        # The set's own sampling error outweighs what more steps or a larger batch would mend.
+        tables["train"] |= {"steps": max(400, round(steps * rows / 5000)), "batch": 192}
     return tables
 
 

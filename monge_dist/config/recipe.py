@@ -20,6 +20,8 @@ class Recipe(specs.Networks):
     SAFE_CHANGES: ClassVar[tuple[str, ...]] = (
         "train.steps",
         "train.accumulate",
+        "train.patience",
+        "candidates",
         "checkpoint.",
         "log.",
         "engine.",
@@ -101,6 +103,8 @@ class TextToImageRecipe(TransportRecipe):
     cost: specs.EmbeddingCostSpec = specs.EmbeddingCostSpec()
     reply_penalty: float = Field(0, ge=0)
     """As for `arrays`. Above 0, the run takes the plain path."""
+    candidates: specs.Candidates | None = None
+    """What the network [competes with](accuracy.md#text-to-image) on a small set: unset, `linear`. Or `network`."""
     data: specs.ShardDataSpec
     decoder: specs.DecoderSpec = specs.DecoderSpec()
     log: specs.PictureLogSpec = specs.PictureLogSpec()
@@ -121,6 +125,11 @@ class ArraysRecipe(VectorRecipe):
     MAP_KINDS = (*VectorRecipe.MAP_KINDS, "transformer")
 
     task: Literal["arrays"]
+    candidates: specs.Candidates | None = None
+    """What [competes](accuracy.md): some of `linear`, `sorting`, `entropic` and `network`. Unset, all of them; but a
+    network that you chose, by `map.kind`, `train.init` or an unusual `objective`, stands alone."""
+    column_rules: bool = True
+    """Redraw wild cells, and keep the outputs to the target's [bounds, atoms and levels](accuracy.md#columns)."""
     data: specs.ArrayDataSpec
 
 

@@ -56,6 +56,8 @@ def _as_names(value: object) -> list[str]:
     return [word.lower() for word in _as_words(value) if word]
 
 
+Candidate = Literal["linear", "sorting", "entropic", "network"]
+Candidates = Annotated[list[Candidate], BeforeValidator(_as_names), Field(min_length=1)]
 Columns = Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1)]
 
 
@@ -148,6 +150,9 @@ class TrainSpec(Spec):
     """Share of the run over which the learning rates rise from 0."""
     ema: Share = 0.99
     """Decay, per round, of the average of the weights. The map's average is what is exported."""
+    patience: float = Field(1, ge=0, le=1)
+    """Share of the run after which a network that is not catching up with [the closed forms](accuracy.md) is stopped.
+    With 0, it is trained only where there are none."""
     init: Annotated[Url | None, WrapValidator(_or_given)] = None
     """A run folder, a map or a checkpoint to [fine-tune](python.md#fine-tuning)."""
 

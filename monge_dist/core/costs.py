@@ -13,12 +13,12 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import parse
 from monge_dist.config.specs import CostSpec
 from monge_dist.config.trust import Given, asked, import_asked
+from monge_dist.core.hardware import default_device
 from monge_dist.core.protocols import RowFunction
 
 Geodesics = Callable[[Tensor, Tensor, float], Tensor]
 
 _PAIRWISE_VALUES = 2**22
-_CURVED = "∇²yy c depends on x"
 
 
 def quadratic(x: Tensor, y: Tensor) -> Tensor:
@@ -88,7 +88,6 @@ class Cost:
     on_sphere = False
     geodesics: Geodesics | None = None
     is_quadratic = False  # between the projected points, up to a constant
-    caveat: str | None = "it is not known that ∇²xy c is invertible and that ∇²yy c does not depend on x"
     named: CostSpec | None = None  # as a recipe spells it
 
     def __init__(
@@ -137,6 +136,43 @@ class Cost:
         cost.named, cost.is_quadratic = self.spec, self.is_quadratic
         return cost
 
+    def within(self, x_bounds: Tensor, y_bounds: Tensor, x: Tensor, y: Tensor) -> "Cost":
+        """The same between the bounds, [2, dim] each. Beyond them y pays a penalty, scaled by the rows `x` and `y`."""
+        rows, device = min(len(x), len(y)), default_device()
+        size = self(x[:rows].to(device), y[:rows].roll(1, 0).to(device)).std().item()
+        weights = size / y.var(dim=0).double().where(y.var(dim=0) > 0, torch.inf)
+
+        def bounded(x: Tensor, y: Tensor) -> Tensor:
+            inside = y.clamp(*y_bounds.to(y))
+            return self(x.clamp(*x_bounds.to(x)), inside) + (y - inside).square() @ weights.to(y)
+
+        cost = Cost(bounded, geodesics=self.geodesics)
+        cost.named = self.spec
+        return cost
+
+    @torch.enable_grad()
+    def quadratic_unit(self, x: Tensor, y: Tensor) -> float | None:
+        """As far as these rows show: k if this is k · ½ ‖x − y‖², up to a term in x alone.
+
+        0 if it is a sum over the columns whose every part has ∂²c/∂x∂y ≤ 0, as a convex function of x − y has. A map
+        that increases each column by itself is then optimal. Otherwise None.
+        """
+        if self.is_quadratic or self.on_sphere:
+            return 1.0 if self.is_quadratic else None
+        rows = min(len(x), len(y))
+        x, y = x[:rows], y[:rows].roll(1, 0).requires_grad_()
+        is_changed = (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(x.device)
+        other = x.roll(2, 0).where(is_changed, x)
+        try:
+            slopes, changed = (torch.autograd.grad(self(side, y).sum(), y)[0].double() for side in (x, other))
+        except Exception:  # mixed rows may lie outside the domain of the user's code
+            return None
+        change, moves, noise = changed - slopes, (y - x).detach().double(), 1e-4 * slopes.abs().mean(dim=0)
+        if not (change * (other - x).sign() <= noise).all() or not (change.abs() <= noise)[other == x].all():
+            return None
+        unit = float((slopes * moves).sum() / moves.square().sum())
+        return unit if ((slopes - unit * moves).abs() <= noise).all() else 0.0
+
     @property
     def spec(self) -> CostSpec:
         return self.named or CostSpec(name=Given.of(self.function or self))
@@ -169,16 +205,15 @@ class Cost:
 def _builtin(spec: CostSpec) -> Cost:
     if spec.name == "masked" and not spec.known:
         raise MongeError("the masked cost needs its columns, such as cost.known=[0,1]")
-    # Each with why the error bound is not proved for it.
-    costs: dict[str, tuple[RowFunction, Geodesics | None, str | None]] = {
-        "quadratic": (quadratic, straight_line, None),
-        "cosine": (cosine, great_circle, f"on the sphere, {_CURVED}"),
-        "geodesic": (partial(geodesic, damping=spec.damping), great_circle, _CURVED),
-        "pnorm": (partial(pnorm, p=spec.p), straight_line, None if spec.p == 2 else _CURVED),
-        "inverse_square": (inverse_square, None, _CURVED),
-        "masked": (partial(masked, known=spec.known), None, "∇²xy c is singular, so the map is not unique"),
+    costs: dict[str, tuple[RowFunction, Geodesics | None]] = {
+        "quadratic": (quadratic, straight_line),
+        "cosine": (cosine, great_circle),
+        "geodesic": (partial(geodesic, damping=spec.damping), great_circle),
+        "pnorm": (partial(pnorm, p=spec.p), straight_line),
+        "inverse_square": (inverse_square, None),
+        "masked": (partial(masked, known=spec.known), None),
     }
-    function, geodesics, caveat = costs[spec.name]
+    function, geodesics = costs[spec.name]
     cost = Cost(function, on_sphere=geodesics is great_circle, geodesics=geodesics)
-    cost.named, cost.caveat, cost.is_quadratic = spec, caveat, function in (quadratic, cosine)
+    cost.named, cost.is_quadratic = spec, function in (quadratic, cosine)
     return cost

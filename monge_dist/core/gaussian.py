@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+
+_WIDEST_PLAIN_RANGE = 1e8  # of the columns' variances
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Gaussian:
         """0 for a constant column."""
         divisor = as_divisor(self.deviations)
         return self.covariance / divisor.outer(divisor)
+
+    @cached_property
+    def correlation_axes(self) -> tuple[Tensor, Tensor]:
+        """Eigenvalues and eigenvectors."""
+        return torch.linalg.eigh(self.correlation)
 
     @property
     def spread(self) -> float:
@@ -96,8 +104,14 @@ class CanonicalCoordinates:
     @staticmethod
     def of(source: Gaussian, target: Gaussian, shrink: float) -> "CanonicalCoordinates":
         a, b = covariance_factor(source, shrink), covariance_factor(target, shrink)
-        left, values, right = torch.linalg.svd(b.T @ a, full_matrices=False)
-        kept = values > 1e-24 * values[0]
+        sizes = source.deviations * target.deviations
+        if is_graded := bool(sizes.max() > _WIDEST_PLAIN_RANGE * sizes.where(sizes > 0, torch.inf).min()):
+            # Triangular, from the largest column down, the factors keep a small column's digits apart from the others'.
+            order = sizes.argsort(descending=True)
+            a, b = (factor @ torch.linalg.qr(factor[order].T)[0] for factor in (a, b))
+            a[order], b[order] = a[order].tril(), b[order].tril()
+        left, values, right = _accurate_svd(b.T @ a) if is_graded else torch.linalg.svd(b.T @ a, full_matrices=False)
+        kept = values > 1e-24 * (sizes[sizes > 0].min() if is_graded else values[0])
         left, values, right = left[:, kept], values[kept], right[kept].T
         unit = values.mean()
         to_source, to_target = b @ left / values.sqrt(), a @ right / values.sqrt()
@@ -109,9 +123,17 @@ class CanonicalCoordinates:
         )
 
 
+def _accurate_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """By QR iteration, which finds the small singular values of a graded matrix. torch's loses them."""
+    from scipy.linalg import svd
+
+    left, values, right = map(torch.from_numpy, svd(matrix.numpy(), full_matrices=False, lapack_driver="gesvd"))
+    return left, values, right
+
+
 def covariance_factor(gaussian: Gaussian, shrink: float) -> Tensor:
     """L, [d, rank], with L Lᵀ the covariance. It is shrunk as a correlation, so that no column's unit matters."""
-    values, basis = torch.linalg.eigh(gaussian.correlation)
+    values, basis = gaussian.correlation_axes
     if gaussian.rows > 2 * len(values):  # with fewer rows, a flat direction may be an accident of the sample
         values, basis = values[kept := values > 1e-10], basis[:, kept]
     return gaussian.deviations[:, None] * basis * ((1 - shrink) * values.clamp(min=0) + shrink * values.mean()).sqrt()

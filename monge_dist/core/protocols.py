@@ -81,6 +81,14 @@ class Validation:
     fault: str | None  # how the map is broken, if it is
     error_terms: Sequence[Tensor] = ()  # per row: their means add up to the error, and their spreads give its noise
     leeway: float = 0  # later weights are kept though their error exceeds the least by this, beyond that noise
+    is_trusted: bool = True  # False where the map's outputs contradict a good `error`
+
+    def excess_over(self, other: "Validation") -> tuple[float, float]:
+        """By how much this error is greater, on the same rows, and the standard error of that."""
+        changes = [own - theirs for own, theirs in zip(self.error_terms, other.error_terms, strict=True)]
+        return sum(float(rows.mean()) for rows in changes), sum(
+            float(rows.var()) / len(rows) for rows in changes
+        ) ** 0.5
 
     @staticmethod
     def of_terms(terms: Sequence[Tensor]) -> "Validation":
@@ -104,3 +112,5 @@ class Task:
     validate: Callable[[nn.ModuleDict], Validation] | None = None  # chooses the weights to keep, on the main rank
     skip_budget: SkipBudget = field(default_factory=SkipBudget)
     is_static: bool = False  # its losses are pure tensor operations, so they can be compiled and replayed
+    # Of networks that will not beat another candidate, on the main rank. With it, diverging is no error.
+    is_hopeless: Callable[[nn.ModuleDict], bool] | None = None

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ LEAST_ROWS = 10
 MOST_COLUMNS = 4096
 MOST_HELD_OUT = 20_000
 _LEAST_WEIGHTED_ROWS = 2**17
+_MOST_COPIES, _LEAST_POINTS_FOR_COPIES = 10, 50
+_ATOM_SHARE, _ATOM_ROWS = 0.02, 200
 
 
 def as_sheet(data: Any, role: str, columns: list[str] | None = None) -> Sheet:
@@ -75,7 +78,8 @@ class Samples:
     origin: str
     values: np.ndarray  # [rows, dim]
     names: list[str] | None
-    weights: np.ndarray | None = None
+    weights: np.ndarray | None
+    groups: np.ndarray  # a number for each row, which equal rows share
     left_out: list[str] = field(default_factory=list)  # the table's other columns
     account: str = ""  # of what was read, for the user
     is_cut: bool = False  # from an iterable that went on
@@ -102,7 +106,8 @@ class Samples:
         if sheet.remarks and values[-1].any() and np.allclose(values[-1], values[:-1].sum(axis=0), 1e-4, 0):
             raise MongeError(f"the last row of {table.origin} is the total of the others; remove it")
         account = f"{role}: {len(values):,} rows, {table.understanding()}"
-        return Samples(table.origin, values, table.names, weights, list(table.left_out), account, CUT in sheet.remarks)
+        groups, is_cut = np.unique(vector_hashes(values), return_inverse=True)[1], CUT in sheet.remarks
+        return Samples(table.origin, values, table.names, weights, groups, list(table.left_out), account, is_cut)
 
     def aligned_to(self, source: "Samples", by_position: bool) -> "Samples":
         """With the same column names as the `source`, these columns take its order.
@@ -128,25 +133,58 @@ class Samples:
     def dim(self) -> int:
         return self.values.shape[1]
 
-    @property
+    @cached_property
     def effective_rows(self) -> float:
-        """The number of distinct, equally weighted rows that would say as much."""
-        keys = vector_hashes(self.values)
-        mass = np.bincount(np.unique(keys, return_inverse=True)[1], self.weights)
-        return float(1 / np.square(mass / mass.sum()).sum())
+        """The number of equally weighted rows that would say as much. Copies count once."""
+        return _effective(np.bincount(self.originals, self.weights))
+
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """For each row, the first that it is a copy of. A point that recurs often is an atom, and has no copies."""
+        rows, counts = np.arange(len(self.groups)), np.bincount(self.groups)
+        firsts = np.empty_like(counts)
+        firsts[self.groups[::-1]] = rows[::-1]
+        is_copied = counts[self.groups] <= _MOST_COPIES
+        return np.where(is_copied, firsts[self.groups], rows) if len(counts) >= _LEAST_POINTS_FOR_COPIES else rows
 
     def checksum(self) -> str:
         digest = hashlib.sha256(np.ascontiguousarray(self.values).data)
         digest.update(b"" if self.weights is None else self.weights.tobytes())
         return digest.hexdigest()
 
-    def split(self, held_out: float, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Row numbers for training and for holding out, shuffled. A row recurs in proportion to its weight."""
-        rows = np.arange(len(self.values))
-        if self.weights is not None:
-            count, rows = max(_LEAST_WEIGHTED_ROWS, 2 * len(rows)), random.permutation(rows)
-            bounds = np.cumsum(self.weights[rows])
-            rows = rows[np.searchsorted(bounds, (np.arange(count) + 0.5) / count * bounds[-1])]
-        rows = random.permutation(rows)
-        count = int(np.clip(held_out * len(rows), 4, min(MOST_HELD_OUT, len(rows) - 4)))
-        return rows[count:], rows[:count]
+    def split(
+        self, held_out: float, random: np.random.Generator, fold: int | None = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Row numbers for training and for holding out, shuffled. Other folds hold out other rows, and None none.
+
+        Copies stay together. Weighted rows are split first, and then recur in proportion to their weights.
+        """
+        rows, weights = random.permutation(len(self.values)), self.weights
+        rows = rows[np.argsort(np.argsort(rows)[self.originals[rows]], kind="stable")]
+        rows = rows if weights is None else rows[weights[rows] > 0]
+        count = 0 if fold is None else int(np.clip(held_out * len(rows), 4, min(MOST_HELD_OUT, len(rows) - 4)))
+        held, training = np.split(np.roll(rows, -(fold or 0) * count), [max(0, count)])
+        if weights is None:
+            return random.permutation(training) if self.effective_rows < len(rows) - 0.5 else training, held
+        # A row that carries much of the weight is an atom, and both parts need their share of it.
+        is_atom = weights > max(_ATOM_SHARE * weights.sum(), 2 * weights[rows].mean()) * (len(rows) >= LEAST_ROWS)
+
+        def shares(part: np.ndarray) -> np.ndarray:
+            return np.where(
+                is_atom, weights * max(len(part), 1) / len(rows), weights * np.isin(np.arange(len(weights)), part)
+            )
+
+        held_count = max(4, round(_effective(shares(held))), _ATOM_ROWS * is_atom.any()) if fold is not None else 0
+        return _resampled(shares(training), max(_LEAST_WEIGHTED_ROWS, 2 * len(rows)), random), _resampled(
+            shares(held), held_count, random
+        )
+
+
+def _effective(weights: np.ndarray) -> float:
+    return float(1 / np.square(weights / weights.sum()).sum())
+
+
+def _resampled(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    rows = random.permutation(len(weights))
+    bounds = np.cumsum(weights[rows])
+    return random.permutation(rows[np.searchsorted(bounds, (np.arange(count) + 0.5) / max(count, 1) * bounds[-1])])

@@ -28,6 +28,9 @@ class Blocks(ABC):
     @abstractmethod
     def read_block(self, block: int) -> Rows: ...
 
+    def make_ready(self) -> None:  # noqa: B027
+        """Before the first read, in the thread that draws. A reader that ran torch would slow its every operation."""
+
     def __len__(self) -> int:
         return int(self.block_sizes.sum())
 
@@ -108,7 +111,7 @@ class BlockStream:
         self.stored = blocks if isinstance(blocks, StoredBlocks) and not is_kept else None
         # One of many ranks has too few blocks in a window to keep the fetchers busy, so it reads several at a time.
         self.least_blocks = mix_blocks // 2
-        self.gatherer = Gatherer()
+        self.gatherer, self.make_ready = Gatherer(), blocks.make_ready
         self.reader = ThreadPoolExecutor(1, thread_name_prefix="read-ahead")
         self.fetchers = ThreadPoolExecutor(PARALLEL_READS, thread_name_prefix="fetch")
         self._seek(0)
@@ -144,6 +147,7 @@ class BlockStream:
         self.batches = rechunk(self._read_ahead(position), len(self.share.columns))
 
     def _read_ahead(self, start: int) -> Iterator[Rows]:
+        self.make_ready()
         windows = self.order.windows(start, self.share.columns)
         coming = self.reader.submit(self._gather_next, windows)
         while True:

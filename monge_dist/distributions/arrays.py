@@ -1,21 +1,23 @@
 """A table of rows: in memory, or in a temporary file if it is large."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from monge_dist.core.protocols import RowFunction, Stream
-from monge_dist.core.ragged import Rows
+from monge_dist.core.ragged import Rows, take
 from monge_dist.data.samples import Samples
 from monge_dist.data.stream import BatchShare, Blocks, RowBlocks
 from monge_dist.data.tables import require_directions
+from monge_dist.data.tables.spilling import joined
 from monge_dist.distributions.base import Distribution, loses_to_fp32
 
-_PIECE_ROWS = 8192
+_PIECE_ROWS, _PIECE_VALUES = 8192, 2**22
 _CPU = torch.device("cpu")
 
 
@@ -38,25 +40,28 @@ class ArrayDistribution(Distribution):
 
     @cached_property
     def split(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.samples.split(self.held_out_share, np.random.default_rng(self.seed))
+        return self.samples.split(self.held_out_share, np.random.default_rng(self.seed), self.fold)
 
     @property
     def is_on_disk(self) -> bool:
         return isinstance(self.samples.values, np.memmap)
 
+    def rows(self) -> Rows:
+        return {"values": self.samples.values}
+
     @cached_property
     def blocks(self) -> Blocks:
         # A file is read in stretches. The stream mixes blocks from all over it.
-        return RowBlocks({"values": self.samples.values}, np.sort(self.split[0]) if self.is_on_disk else self.split[0])
+        return RowBlocks(self.rows(), np.sort(self.split[0]) if self.is_on_disk else self.split[0])
 
     def held_out(self) -> Rows:
-        return {"values": self.samples.values[self.split[1]]}
+        return take(self.rows(), self.split[1])
 
     def training_rows(self, count: int) -> Rows:
-        return {"values": self.samples.values[self.split[0][:count]]}
+        return take(self.rows(), self.split[0][:count])
 
     def sample(self, count: int) -> Tensor:
-        return self.tensor(self.training_rows(count)["values"])
+        return self.tensor(self.samples.values[self.split[0][:count]])
 
     def stream(
         self,
@@ -67,10 +72,8 @@ class ArrayDistribution(Distribution):
     ) -> Stream:
         if self.is_on_disk or encode is None:
             return super().stream(share, device, encode, blur)
-        pieces = np.array_split(self.samples.values, -(-len(self.samples.values) // _PIECE_ROWS))
-        values = torch.cat([encode(self.tensor(piece)) for piece in pieces])  # once, and not in every epoch
-        blocks = RowBlocks({"values": values.numpy()}, self.split[0])
-        return self.configured(blocks=blocks, dim=values.shape[1], dtype=values.dtype).stream(share, device, None, blur)
+        blocks, first = _EncodedBlocks(self, encode), encode(self.sample(1))
+        return self.configured(blocks=blocks, dim=first.shape[1], dtype=first.dtype).stream(share, device, None, blur)
 
     def vector_chunks(self, count: int) -> Iterator[np.ndarray]:
         rows = np.sort(self.split[0][:count])
@@ -82,8 +85,29 @@ class ArrayDistribution(Distribution):
     def checksum(self) -> str:
         return self.samples.checksum()
 
+    def __len__(self) -> int:
+        return len(self.split[0])
+
     def effective_rows(self) -> float:
         return self.samples.effective_rows
+
+    def distinct_rows(self, count: int) -> Tensor:
+        samples = self.samples
+        weights = np.bincount(samples.originals, samples.weights)
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[:count]
+        return self.tensor(samples.values[np.sort(rows)])
+
+    def as_table(self, count: int) -> Self:
+        return self
+
+    def edited(self, edit: Callable[[np.ndarray, int], np.ndarray]) -> Self:
+        values, step = self.samples.values, max(1, _PIECE_VALUES // self.dim)
+        pieces = [(np.asarray(values[start : start + step]), start) for start in range(0, len(values), step)]
+        # Most tables need no change, and so no copy.
+        if all(edit(*piece) is piece[0] for piece in pieces):
+            return self
+        values = joined(edit(*piece).astype(np.result_type(values, np.float32), copy=False) for piece in pieces)
+        return self.configured(samples=replace(self.samples, values=values))
 
     def needs_fp64(self) -> bool:
         return loses_to_fp32(self.samples.values[:: max(1, len(self.samples.values) // 10_000)])
@@ -96,3 +120,16 @@ class ArrayDistribution(Distribution):
             return self
         (aligned := self.configured())._hold(self.samples.aligned_to(source.samples, by_position))
         return aligned
+
+
+class _EncodedBlocks(RowBlocks):
+    """Encoded once, and not in every epoch. That waits for the first batch, since a checkpoint has its own encoding."""
+
+    def __init__(self, side: ArrayDistribution, encode: Callable[[Tensor], Tensor]) -> None:
+        super().__init__({"values": side.samples.values}, side.split[0])
+        self.side, self.encode = side, encode
+
+    def make_ready(self) -> None:
+        if (values := self.rows["values"]) is self.side.samples.values:
+            pieces = np.array_split(values, -(-len(values) // _PIECE_ROWS))
+            self.rows = {"values": torch.cat([self.encode(self.side.tensor(piece)).cpu() for piece in pieces]).numpy()}

@@ -52,6 +52,7 @@ class Distribution(ABC):
     # A problem sets these.
     seed: tuple[int, ...] = (0,)
     held_out_share = 0.1
+    fold: int | None = 0  # which rows a table holds out
     dtype = torch.float32
 
     @staticmethod
@@ -138,8 +139,31 @@ class Distribution(ABC):
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(np.asarray(values), dtype=self.dtype)
 
-    def effective_rows(self) -> float:
+    def __len__(self) -> int:
+        """The number of training rows."""
         return len(self.blocks)
+
+    def effective_rows(self) -> float:
+        return len(self)
+
+    def distinct_rows(self, count: int) -> Tensor:
+        """A sample in which nothing recurs because of its weight, or as a copy."""
+        return self.sample(min(count, SAMPLE_ROWS))
+
+    def as_table(self, count: int) -> "Distribution":
+        """Itself, or a sample, with folds."""
+        from monge_dist.distributions.arrays import ArrayDistribution
+
+        rows = self.sample(min(count, len(self))).numpy()
+        return ArrayDistribution(rows).configured(seed=self.seed, dtype=self.dtype, origin=self.origin, fold=None)
+
+    def edited(self, edit: Callable[[np.ndarray, int], np.ndarray]) -> Self:
+        """A table with `edit(rows, number of the first)` in the place of its rows. Streams are left as they are."""
+        return self
+
+    def clipped(self, fences: Tensor) -> Self:
+        low, high = fences.numpy()
+        return self.edited(lambda rows, _: rows.clip(low, high) if ((rows < low) | (rows > high)).any() else rows)
 
     def mean_norm(self) -> float:
         return float(self.sample(SAMPLE_ROWS).double().norm(dim=1).mean())

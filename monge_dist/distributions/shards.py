@@ -11,11 +11,12 @@ from torch import Tensor
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.layout import HostArrays
-from monge_dist.core.ragged import Rows, row_count, take
+from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.data.manifest import PartName
 from monge_dist.data.shard_mix import open_shards
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.stream import Blocks
+from monge_dist.distributions.arrays import ArrayDistribution
 from monge_dist.distributions.base import Distribution
 from monge_dist.distributions.captions import CaptionReader, caption_fields, lay_out, stored_token_dim
 
@@ -91,3 +92,22 @@ class ShardDistribution(Distribution):
 
     def needs_fp64(self) -> bool:
         return False
+
+
+class ShardTable(ArrayDistribution):
+    """A small part of a shard set, read whole, so that some of its own rows can be held out."""
+
+    def __init__(self, side: ShardDistribution) -> None:
+        self.side, self.whole = side, concatenate(list(side.blocks.blocks()))
+        super().__init__(np.asarray(self.whole[side.field], np.float32))
+        for name in ("origin", "field", "token_dim", "clip", "skip_budget", "seed", "dtype", "lay_out", "assembler"):
+            setattr(self, name, getattr(side, name))
+
+    def rows(self) -> Rows:
+        return self.whole
+
+    def stream(self, *arguments: Any, **options: Any) -> Any:
+        return Distribution.stream(self, *arguments, **options)  # which keeps the tokens
+
+    def mean_norm(self) -> float:
+        return self.side.mean_norm()

@@ -93,8 +93,19 @@ def _check_goes_on(folder: RunFolder, recipe: Recipe, fingerprint: str, step: in
     elif (before := folder.saved_checkpoints()) and before.newest_first():
         now = folder.checkpoints(recipe.checkpoint.url).folder
         raise MongeError(f"the run's checkpoints are in {before.folder}; copy them to {now}, or restore checkpoint.url")
-    elif folder.map_file.exists():
+    elif folder.map_file.exists() and not _needed_no_checkpoint(folder, saved, recipe, fingerprint):
         raise MongeError(f"{folder.path} holds a finished map and no checkpoint to go on from; choose another --out")
+
+
+def _needed_no_checkpoint(folder: RunFolder, saved: Recipe, recipe: Recipe, fingerprint: str) -> bool:
+    """A closed form is found again by the same command."""
+    from monge_dist.launch.export import read_map
+
+    if not read_map(folder.map_file).description.closed_form:
+        return False
+    _check_same_recipe(saved, recipe, str(folder.path), "--out")
+    folder.check_same_data(fingerprint)
+    return True
 
 
 def _check_owner(folder: RunFolder, checkpoints: Checkpoints, recipe: Recipe, fingerprint: str, step: int) -> None:

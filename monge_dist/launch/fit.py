@@ -19,7 +19,16 @@ from monge_dist.launch.plan import RunPlan
 if TYPE_CHECKING:
     from monge_dist.problem import Problem
 
-_KEPT_ON_RESUME = ("train.batch", "map.width", "map.lr", "potential.width", "potential.lr")
+_KEPT_ON_RESUME = (
+    "train.batch",
+    "map.width",
+    "map.lr",
+    "potential.width",
+    "potential.lr",
+    "data.noise",
+    "optimizer.weight_decay",
+)
+_OF_THE_NETWORK = ("train.steps", "map.", "potential.")
 
 Side = tuple[Any, Any]
 """Its data and its weights."""
@@ -58,11 +67,17 @@ def plan_fit(
         print(problem.account, flush=True)
 
     stated = _of_init(asked) | stated
+    if "objective" in stated:  # who names a solver wants its map
+        stated.setdefault("candidates", ["network"])
+    if any(key.startswith(_OF_THE_NETWORK) for key in stated):
+        stated.setdefault("train.patience", 1)
     asked, folder = parse(ArraysRecipe, override({}, stated)), RunFolder(out)
     defaults = _defaults(asked, problem, is_decided="objective" in stated)
     if folder.checkpoints(None).newest_first():  # a run keeps the sizes that it began with, if the rules change
         saved = public_values(folder.read_recipe())
+        defaults = override(defaults, {"train.steps": max(defaults["train"]["steps"], saved["train.steps"])})
         stated = {key: saved[key] for key in _KEPT_ON_RESUME} | stated
+        stated.setdefault("train.patience", defaults["train"]["patience"] or 1)  # it has a network to go on with
     return RunPlan(parse_recipe(override(defaults, stated)), folder, problem, started), problem
 
 
@@ -81,6 +96,8 @@ def _of_init(asked: ArraysRecipe) -> dict[str, Any]:
     from monge_dist.solvers.base import shape_of
 
     about = read_map(asked.train.init).description
+    if about.closed_form:
+        return {}
     keys = {"map": shape_of(about.network), "potential": shape_of(about.potential) if about.potential else {}}
     is_monotone = about.network.kind in MONOTONE_KINDS
     objective = "saddle" if about.potential or not about.canonical else "likelihood" if is_monotone else "two_way"
@@ -98,5 +115,6 @@ def _defaults(asked: ArraysRecipe, problem: "Problem", is_decided: bool) -> dict
     objective = asked.objective if is_decided else default_objective(problem.cost, max(n, m))
     takes_turns = issubclass(solver_for(objective), SaddleSolver)
     own_width = max((widest_layer(kind, dims[0], dims[1] if takes_turns else 1) for kind, dims in own), default=0)
-    rows = min(side.effective_rows() for side in problem.sides)
-    return fit_defaults(objective, takes_turns, max(n, m), rows, asked.train.max_seconds, own_width)
+    found = fit_defaults(objective, takes_turns, max(n, m), problem.effective_rows, asked.train.max_seconds, own_width)
+    # Noise could leave the domain of a user's cost.
+    return found if problem.cost.is_builtin else override(found, {"data.noise": 0})

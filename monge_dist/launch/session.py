@@ -2,25 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import public_values
 from monge_dist.config.recipe import Recipe
 from monge_dist.core.hardware import plain_kernels
-from monge_dist.data.storage import Location
 from monge_dist.data.stream import BatchShare
 from monge_dist.engines.engine import Engine
 from monge_dist.engines.precision import deterministic_kernels
 from monge_dist.engines.world import World, join_world
 from monge_dist.launch.export import read_map
+from monge_dist.launch.finishing import finish
 from monge_dist.launch.kinds import KINDS
 from monge_dist.launch.plan import RunPlan
-from monge_dist.maps.saved import SavedMap
-from monge_dist.metrics.two_sample import BROKEN_MISMATCH
+from monge_dist.maps.transport_map import TransportMap
 from monge_dist.solvers.base import Solver
 from monge_dist.solvers.validator import Validator
 from monge_dist.training.loop import Trainer
@@ -28,25 +25,34 @@ from monge_dist.training.monitor import Monitor, RunMonitor
 from monge_dist.training.trackers import Trackers
 
 _MOST_TINY_PRODUCTS = 4_000_000
-_GOT_WORSE = "training only made the map worse"
 
 
 def assemble(recipe: Recipe, inputs: object, init: str | Path | None) -> tuple[Solver, Validator]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.train.seed)
+        saved = read_map(init) if init else None
+        if saved and not saved.description.closed_form and getattr(recipe, "candidates", ()) is None:
+            recipe = recipe.model_copy(update={"candidates": ["network"]})
         solver, validator = KINDS[recipe.task].assemble(recipe, inputs)
-        if init:
-            saved = read_map(init)
+        if saved and saved.description.closed_form:
+            solver.check_suits(saved.description)
+            validator.enter(TransportMap(saved).network)
+        elif saved:
             solver.start_from(saved.description, saved.weights)
     solver.description = solver.description.model_copy(update={"task": recipe.task})
     return solver, validator
 
 
+def _assembled(plan: RunPlan) -> tuple[Solver, Validator]:
+    return assemble(plan.recipe, plan.inputs, plan.recipe.train.init and plan.folder.init_file)
+
+
 @contextmanager
-def open_trainer(plan: RunPlan, world: World) -> Iterator[tuple[Trainer, Validator]]:
+def open_trainer(
+    plan: RunPlan, world: World, parts: tuple[Solver, Validator] | None = None
+) -> Iterator[tuple[Trainer, Validator]]:
     """The validator has the solver, on the main rank."""
-    recipe, folder = plan.recipe, plan.folder
-    solver, validator = assemble(recipe, plan.inputs, recipe.train.init and folder.init_file)
+    recipe, folder, (solver, validator) = plan.recipe, plan.folder, parts or _assembled(plan)
     with torch.random.fork_rng(devices=[]), ExitStack() as stack:
         share = BatchShare(recipe.train.batch, world.rank, world.size, recipe.train.accumulate)
         task = solver.task(validator, share, world.device)
@@ -83,42 +89,24 @@ def train_rank(plan: RunPlan, should_stop: Callable[[], bool]) -> bool:
     with (
         deterministic_kernels() if plan.recipe.engine.deterministic else nullcontext(),
         join_world(plan.recipe.engine, plan.joins_launcher) as world,
-        open_trainer(plan, world) as (trainer, validator),
     ):
-        sizes = (f"{name} {sum(p.numel() for p in net.parameters()):,}" for name, net in trainer.task.networks.items())
-        trainer.monitor.say(f"training with {trainer.engine}; parameters: {', '.join(sizes)}")
-        if not trainer.run(should_stop, plan.deadline):
-            trainer.monitor.note(state="stopped")
-            trainer.monitor.say(f"stopped and saved at step {trainer.step}; the same command resumes")
-            return False
-        if world.is_main:
-            _finish(plan, trainer, validator)
-        return True
+        solver, validator = parts = _assembled(plan)
+        if not solver.networks:
+            if world.is_main:
+                validator.begin(solver, world.device)
+                finish(plan, _monitor(plan), validator, None)
+            return True
+        with open_trainer(plan, world, parts) as (trainer, _):
+            return _train(plan, trainer, validator, should_stop)
 
 
-def _finish(plan: RunPlan, trainer: Trainer, validator: Validator) -> None:
-    (networks, step), solver = trainer.result(), validator.solver
-    diagnosis = validator.diagnose(networks)  # it may refuse the map, so it comes before the export
-    if not step:
-        if not solver.start:
-            raise MongeError(f"{_GOT_WORSE}; train into another --out, with a lower map.lr and potential.lr")
-        warning = f"{_GOT_WORSE}, so this is {solver.start}. A lower map.lr and potential.lr may do better."
-        diagnosis = replace(diagnosis, notes=[warning[0].upper() + warning[1:], *diagnosis.notes])
-        trainer.monitor.say(f"warning: {warning}")
-    exported = ["map", "potential"] if solver.description.potential else ["map"]
-    weights = {name: networks[name].state_dict() for name in exported}
-    saved = SavedMap(solver.description, weights, diagnosis, step, plan.recipe.train.steps)
-    Location.of(plan.folder.map_file).write(saved.content())
-    if plan.recipe.task == "arrays" and plan.is_kept:
-        from monge_dist.apps.arrays.report import with_figure
-
-        report = with_figure(networks["map"], validator).of_run(plan.folder.path.name, step, diagnosis)
-        plan.folder.write(report.files())
-        trainer.monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
-    elif not validator.refuses_mismatch and diagnosis.values.get("mismatch", 0) > BROKEN_MISMATCH:
-        trainer.monitor.say(
-            f"warning: the map is still far from the target (mismatch {diagnosis.values['mismatch']:.2g})"
-        )
-    trainer.monitor.note(state="finished", seconds_left=0)
-    kept = f", keeping the weights of step {step}" if step != trainer.step else ""
-    trainer.monitor.say(f"finished at step {trainer.step}{kept}; the map is in {plan.folder.map_file}")
+def _train(plan: RunPlan, trainer: Trainer, validator: Validator, should_stop: Callable[[], bool]) -> bool:
+    sizes = (f"{name} {sum(p.numel() for p in net.parameters()):,}" for name, net in trainer.task.networks.items())
+    trainer.monitor.say(f"training with {trainer.engine}; parameters: {', '.join(sizes)}")
+    if not trainer.run(should_stop, plan.deadline):
+        trainer.monitor.note(state="stopped")
+        trainer.monitor.say(f"stopped and saved at step {trainer.step}; the same command resumes")
+        return False
+    if trainer.world.is_main:
+        finish(plan, trainer.monitor, validator, trainer)
+    return True

@@ -21,7 +21,7 @@ TO_EXPORT_AGAIN = "copy it again, or repeat its `train` or `fit` command, which 
 @dataclass(frozen=True)
 class SavedMap:
     description: MapDescription
-    weights: dict[str, dict[str, Tensor]]  # of the `map`, and of the `potential` if the description has one
+    weights: dict[str, dict[str, Tensor]]  # of the `map`, and of any `potential` and rules for the `columns`
     diagnosis: Diagnosis
     step: int  # whose weights these are
     steps: int | None = None  # the run's train.steps when it finished
@@ -29,6 +29,7 @@ class SavedMap:
     def content(self) -> bytes:
         state = {"description": self.description.model_dump(mode="json"), "step": self.step, "steps": self.steps}
         weights = {"weights": self.weights["map"], "potential": self.weights.get("potential")}
+        weights["columns"] = self.weights.get("columns")
         return serialize("map", state | weights | {"diagnosis": asdict(self.diagnosis)})
 
     @staticmethod
@@ -40,6 +41,7 @@ class SavedMap:
             if description.task not in RECIPE_TYPES:
                 raise MongeError("its task is unknown")
             weights = {"map": state["weights"]} | ({"potential": state["potential"]} if description.potential else {})
+            weights |= {"columns": state["columns"]} if state.get("columns") else {}
             diagnosis = TypeAdapter(Diagnosis).validate_python(state["diagnosis"])
             return SavedMap(description, weights, diagnosis, int(state["step"]), state.get("steps"))
 

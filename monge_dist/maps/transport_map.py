@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,8 @@ from monge_dist.maps.columns import Columns, as_captions, like
 from monge_dist.maps.saved import SavedMap
 from monge_dist.nn.building import build_map, build_potential
 from monge_dist.nn.canonical import CanonicalMap, TwoWayMap
+from monge_dist.nn.closed_forms import ClosedForm, restore_form
+from monge_dist.nn.column_rules import ColumnRules
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,8 +38,8 @@ class TransportMap(nn.Module):
     """A trained map T, as a torch module with frozen weights. It is differentiable in its input.
 
     Its methods take a tensor or an array and give a tensor: fp64 for fp64, and otherwise fp32. They take a pandas
-    DataFrame, find their columns by name, and give one with the same index. `report` holds the error estimate, the
-    two-sample test and the transport cost. `network` is the bare module.
+    DataFrame, find their columns by name, and give one with the same index. `report` holds the `winner`, the error
+    estimate, the two-sample test and the transport cost. `network` is the bare module, without the columns' rules.
     """
 
     is_backwards = False
@@ -44,14 +47,18 @@ class TransportMap(nn.Module):
     def __init__(self, saved: SavedMap, cost: Cost | None = None) -> None:
         super().__init__()
         self.saved, self.description = saved, (description := saved.description)
-        self.report: dict[str, Any] = saved.diagnosis.values | {"notes": saved.diagnosis.notes}
+        self.report: dict[str, Any] = saved.diagnosis.as_report()
         spec, self.cost = description.potential, cost
         if cost is None and description.cost and ":" not in description.cost.name:
             self.cost = Cost.of(description.cost)
         with torch.random.fork_rng(devices=[]):  # the first weights are only replaced
-            self.network = build_map(description)
+            form = description.closed_form
+            self.network = (
+                restore_form(form, saved.weights["map"], description.on_sphere) if form else build_map(description)
+            )
             is_at_hand = spec and (":" not in spec.kind or isinstance(spec.kind, Asked))
             self.potential_network = build_potential(description, spec) if spec and is_at_hand else None
+        self.rules = ColumnRules(**saved.weights["columns"]) if "columns" in saved.weights else None
         for name, network in self._networks().items():
             network.load_state_dict(saved.weights[name])
         self.requires_grad_(False).eval()
@@ -66,16 +73,16 @@ class TransportMap(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.network.parameters()).device
+        return next(chain(self.network.parameters(), self.network.buffers())).device
 
     def forward(self, x: Any, *known: Tensor) -> Any:
         """T(x): [B, n] → [B, m]. A text-to-image map also takes captions, and an inpainting map `T(images, known)`."""
         if known:
             return self.network(x, *known)
-        return self._on_rows(self.call or self.network, x, self.source_columns, self.target_columns)
+        return self._on_rows(self.call or self._map, x, self.source_columns, self.target_columns)
 
     def inverse(self, y: Any) -> Any:
-        """The x with T(x) = y: [B, m] → [B, n]. The two-way solver and the monotone networks have one."""
+        """The x with T(x) = y: [B, m] → [B, n]. Closed forms, the two-way solver and monotone networks have one."""
         return self._on_rows(self.inverse_function(), y, self.target_columns, self.source_columns)
 
     def interpolate(self, x: Any, t: float) -> Any:
@@ -89,8 +96,14 @@ class TransportMap(nn.Module):
         """f(y), up to a constant: [B, m] → [B]. T(x) is the y that minimises c(x, y) − f(y)."""
         return self._on_rows(self.potential_function(), y, self.target_columns, Columns(1, ["potential"]))
 
+    def is_far(self, x: Any) -> Any:
+        """[B, n] → [B]: whether a row lies far outside the source that the map was fitted to, in any column."""
+        if not self.rules:
+            raise MongeError("this map does not know its source's range; those that `fit` makes with column_rules do")
+        return self._on_rows(self.rules.is_far, x, self.source_columns, Columns(1, ["is_far"]))
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """One safetensors file, at a path or an fsspec URL, for `load` and `apply`. It holds no rows of the data."""
+        """One safetensors file, at a path or an fsspec URL. Only an entropic map's holds rows of the data."""
         Location.of(path).write(self.as_saved().content())
 
     def plot(self, source: Any = None, target: Any = None) -> "Figure":
@@ -109,7 +122,7 @@ class TransportMap(nn.Module):
         elif source is None and target is None and self.picture:
             return picture_figure(io.BytesIO(self.picture))
         else:
-            raise MongeError("a map holds no rows of its data; call plot(source, target)")
+            raise MongeError("this map holds no rows to draw; call plot(source, target)")
         with torch.no_grad():
             clouds = [side.detach().cpu() for side in (vectors(x), self(x), y)]
         is_scaled = self.description.on_sphere and y.shape[1] == self.description.target_dim
@@ -123,28 +136,40 @@ class TransportMap(nn.Module):
         ]
         cost = f", under the cost {about.cost.name}" if about.cost else ""
         lines = [f"TransportMap from {sides[0]} to {sides[1]}{cost}"]
-        lines += [f"  network: {about.network.kind}, {weights:,} weights, from step {self.saved.step}"]
+        network = f"network: {about.network.kind}, {weights:,} weights, from step {self.saved.step}"
+        lines += [f"  closed form: {self.report['winner']}" if about.closed_form else f"  {network}"]
         lines += [f"  {title}: {self.report[name]:.3g}" for name, title in _SHOWN.items() if name in self.report]
+        if "estimated_error_low" in self.report:
+            lines[-1] += " ({estimated_error_low:.2g} to {estimated_error_high:.2g})".format_map(self.report)
         return "\n".join(lines + [f"  {note}" for note in self.report["notes"]])
 
     def inverse_function(self) -> Callable[[Tensor], Tensor]:
-        if not isinstance(self.network, CanonicalMap):
+        network, rules = self.network, self.rules
+        if not isinstance(network, CanonicalMap | ClosedForm):
             raise MongeError(
-                "this map has no inverse: only the two-way solver (objective=two_way, for the quadratic and the cosine "
+                "this map has no inverse: only the closed forms, the two-way solver (for the quadratic and the cosine "
                 "cost) and the monotone networks give one. Fit a second map, from the target to the source"
             )
-        return self.network.inverse
+        return (lambda y: network.inverse(rules.undo(y))) if rules else network.inverse
 
     def interpolation(self, t: float) -> Callable[[Points], Tensor]:
         if not 0 <= t <= 1:
             raise MongeError(f"t={t} is not between 0 and 1")
         geodesics = self._geodesics()
-        return lambda x: geodesics(vectors(x), self.network(x).to(vectors(x)), float(t))
+        return lambda x: geodesics(vectors(x), self._map(x).to(vectors(x)), float(t))
 
     def potential_function(self) -> Callable[[Tensor], Tensor]:
         network, own = self.network, self.potential_network
         if isinstance(network, TwoWayMap):
             return lambda y: network.potential(y, network.canonical_potential)
+        if isinstance(network, ClosedForm):
+            if not network.is_optimal:
+                raise MongeError(
+                    "this map is two closed forms in a row, so it has no potential; see the key candidates"
+                )
+            if not (cost := self.cost):
+                raise MongeError("this map's potential follows from your cost; give that to `load` as cost=")
+            return lambda y: network.potential(y, cost)
         if own is not None:
             return (
                 (lambda y: network.potential(y, own)) if isinstance(network, CanonicalMap) else lambda y: own(y).to(y)
@@ -193,6 +218,9 @@ class TransportMap(nn.Module):
     def as_saved(self) -> SavedMap:
         weights = {name: network.state_dict() for name, network in self._networks().items()}
         return replace(self.saved, weights=self.saved.weights | weights)
+
+    def _map(self, x: Any) -> Tensor:
+        return self.rules(self.network(self.rules.tame(x))) if self.rules else self.network(x)
 
     def _networks(self) -> dict[str, nn.Module]:
         return {"map": self.network} | ({} if self.potential_network is None else {"potential": self.potential_network})

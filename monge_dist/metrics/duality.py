@@ -1,33 +1,24 @@
-"""The duality gaps of a map T and a potential f. `docs/solver.md` derives the estimates."""
+"""The duality gaps of a map T and a potential f. `docs/solver.md` derives them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from monge_dist.core.costs import Cost
-from monge_dist.core.protocols import RowFunction
-from monge_dist.metrics.dual_gain import dual_gain
+from monge_dist.core.costs import Cost, quadratic
+from monge_dist.core.protocols import RowFunction, Validation
+from monge_dist.metrics.misfit import linear_misfit, ridge_misfit
 
 _PIECE_ROWS = 4096
+_MOST_BANK_ROWS, _MOST_BANK_VALUES = 2048, 2**24
 
 
 @dataclass(frozen=True)
 class Gaps:
     map_gap: float  # E1: how far T is from attaining f's c-transform
     potential_gap: float  # E2: how far f is from the best potential
-    target_spread: float  # the target's variance in the norm that the gaps bound
-
-    @property
-    def bound(self) -> float:
-        return (2 * (self.map_gap + self.potential_gap)) ** 0.5
-
-    @property
-    def error_percent(self) -> float:
-        """The mean square error of T as a share of the target's variance: an estimate of L2-UVP."""
-        return 100 * self.bound**2 / self.target_spread
 
 
 @dataclass(frozen=True)
@@ -41,23 +32,43 @@ class DualPair:
     y: Tensor
     project: Callable[[Tensor], Tensor] = lambda points: points  # onto the target's space
     unit: float = 1  # of this cost, in the user's
+    other_starts: Sequence[Tensor] = ()  # for the search, such as a simpler map's outputs
+    inverse_curvature: Callable[[Tensor], Tensor] | None = None  # of c(x, ·) − f, if it is known
+    is_exact: bool = False  # T attains f's c-transform, so there is nothing to search for
+    counts_map_gap: bool = True  # in `error_terms`
 
     @staticmethod
     def under(cost: Cost, potential: Callable[[Tensor], Tensor], x: Tensor, mapped: Tensor, y: Tensor) -> "DualPair":
-        return DualPair(cost, potential, cost.project(x), cost.project(mapped), cost.project(y), cost.project)
+        x, mapped, y = map(cost.project, (x, mapped, y))
+        return DualPair(
+            cost, potential, x, mapped, y, cost.project, other_starts=[x] if x.shape == mapped.shape else []
+        )
 
+    @torch.no_grad()
     def error_terms(self) -> tuple[Tensor, Tensor]:
         """Per row of x and of y. Their means sum to E1 + E2 minus the optimal cost."""
+        if self.is_exact:
+            at_mapped, at_y = self.potential(torch.cat([self.mapped, self.y])).split([len(self.x), len(self.y)])
+            return at_mapped - self.cost(self.x, self.mapped), -at_y
         start, best, _ = self._c_transform(iterations=5)
-        with torch.no_grad():
-            return start - 2 * best, -self.potential(self.y)
+        return self.counts_map_gap * (start - best) - best, -self.potential(self.y)
+
+    @torch.no_grad()
+    def comparable_error(self) -> Validation:
+        """The same in any coordinates. Their costs differ by terms in x alone and in y alone, and these cancel here."""
+        (of_x, of_y), x, y = self.error_terms(), self.x.double(), self.y.double()
+        from_first = self.cost(x[:1].expand(len(y), -1).to(self.x), self.y).double()
+        to_first = self.cost(self.x, y[:1].expand(len(x), -1).to(self.y)).double()
+        of_x, of_y = of_x + to_first, of_y + from_first - from_first[0]
+        level = of_y.mean()  # f's constant moves between the two
+        return Validation.of_terms([self.unit * term.cpu() for term in (of_x + level, of_y - level)])
 
     def gaps(self) -> Gaps:
         start, best, replies = self._c_transform(iterations=10)
         values, basis = self._curvature
-        spread = float(((self.y.double() @ basis).var(dim=0) * values).sum())
-        gain = dual_gain(replies, self.y, basis / values.sqrt())
-        return Gaps(self.unit * float((start - best).mean()), self.unit * gain, self.unit * spread)
+        sides = [side.double() @ (basis * values.sqrt()) for side in (replies, self.y)]
+        gain = max(0, linear_misfit(*sides).value, ridge_misfit(*sides).value) / 2
+        return Gaps(self.unit * float((start - best).mean()), self.unit * gain)
 
     def _value_and_slope(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         values, slopes = [], []
@@ -73,7 +84,7 @@ class DualPair:
     def _curvature(self) -> tuple[Tensor, Tensor]:
         """Eigenvalues and vectors of the mean Hessian of c(x, ·) − f at T(x), from one random probe per row."""
         dim, generator = self.mapped.shape[1], torch.Generator().manual_seed(0)
-        probes = max(1, 2048 // dim)  # each row of an identity matrix so many times
+        probes = max(1, min(2048, 2 * len(self.x)) // dim)  # each row of an identity matrix so many times
         rows = torch.randint(len(self.x), (probes * dim,), generator=generator)
         x, mapped, size = self.x[rows], self.mapped[rows], 0.05 * self.y.var(dim=0).mean().sqrt()
         nudges = size * torch.eye(dim).to(mapped).repeat(probes, 1)
@@ -82,18 +93,34 @@ class DualPair:
         values, basis = torch.linalg.eigh((hessian + hessian.T) / 2)
         return values.abs().clamp(min=0.05 * float(values.abs().median()) + 1e-300), basis
 
+    @torch.no_grad()
+    def _best_known_points(self) -> Tensor:
+        """For each x, of some target rows and of other rows' outputs. The search from T(x) misses another basin."""
+        is_quadratic = self.cost is quadratic or getattr(self.cost, "is_quadratic", False)
+        count = _MOST_BANK_ROWS if is_quadratic else min(_MOST_BANK_ROWS, _MOST_BANK_VALUES // self.x.numel())
+        bank = torch.cat([side[: max(8, count // 2)] for side in (self.y, self.mapped)])
+        heights, pairwise = self.potential(bank), Cost.of(self.cost).pairwise
+        costs = (torch.cdist(p, bank).square() / 2 if is_quadratic else pairwise(p, bank) for p in self.x.split(1024))
+        return bank[torch.cat([(piece - heights).nan_to_num(torch.inf).argmin(dim=1) for piece in costs])]
+
     def _c_transform(self, iterations: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Descend on c(x, ·) − f from T(x), each row with its own step size. Returns the first and last values too."""
-        values, basis = self._curvature
-        inverse = (basis / values @ basis.T).to(self.mapped)
-        replies = self.mapped
-        start, slopes = self._value_and_slope(self.x, replies)
-        best, rates = start, torch.ones_like(replies[:, :1])
+        """The value of c(x, ·) − f at T(x), and the least that descent finds from any start, with its place.
+
+        A search that falls short flatters f. Each start has its own step size.
+        """
+        if not (inverse := self.inverse_curvature):
+            values, basis = self._curvature
+            inverse = (basis / values @ basis.T).to(self.mapped).__rmatmul__
+        starts, rows = [self.mapped, *self.other_starts, self._best_known_points()], len(self.x)
+        x, replies = self.x.repeat(len(starts), 1), torch.cat(starts)
+        first, slopes = self._value_and_slope(x, replies)
+        best, rates = first.nan_to_num(torch.inf, torch.inf), torch.ones_like(replies[:, :1])
         for _ in range(iterations):
-            tried = self.project(replies - rates * slopes @ inverse)
-            found, found_slopes = self._value_and_slope(self.x, tried)
+            tried = self.project(replies - rates * inverse(slopes))
+            found, found_slopes = self._value_and_slope(x, tried)
             better = (found < best)[:, None]
             best = found.where(better[:, 0], best)
             replies, slopes = tried.where(better, replies), found_slopes.where(better, slopes)
             rates = rates * torch.where(better, 1.3, 0.3)
-        return start.double(), best.double(), replies
+        best, chosen = best.view(-1, rows).min(dim=0)
+        return first[:rows].double(), best.double(), replies[chosen * rows + torch.arange(rows, device=x.device)]

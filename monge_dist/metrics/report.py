@@ -39,6 +39,8 @@ class Report:
     not_computed: dict[str, str] = field(default_factory=dict)  # and why
     details: dict[str, Any] = field(default_factory=dict)  # for the JSON alone
     diagnosis: Mapping[str, float] = field(default_factory=dict)  # of our map, without pairs
+    tables: dict[str, list[list[str]]] = field(default_factory=dict)  # by title, for the page alone
+    contest: Diagnosis | None = None
 
     def attempt(self, what: str) -> AbstractContextManager[None]:
         """For a baseline, a metric or a figure. If it fails, the report says so and goes on without it."""
@@ -50,7 +52,30 @@ class Report:
 
     def of_run(self, name: str, step: int, diagnosis: Diagnosis | None) -> "Report":
         named = replace(self, title=f"{self.title}: {name}", facts={"step": step} | self.facts)
-        return replace(named, notes=self.notes + diagnosis.notes, diagnosis=diagnosis.values) if diagnosis else named
+        if not diagnosis:
+            return named
+        contest = diagnosis if diagnosis.winner else None
+        return replace(named, notes=self.notes + diagnosis.notes, diagnosis=diagnosis.values, contest=contest)
+
+    @property
+    def shown_diagnosis(self) -> dict[str, float]:
+        """`error_bound` is a bound only with exact gaps, so it stays in the JSON alone."""
+        return {name: value for name, value in self.diagnosis.items() if name != "error_bound"}
+
+    @property
+    def candidates(self) -> list[list[str]]:
+        """Their scores on held-out rows, less the winner's."""
+        if not (contest := self.contest):
+            return []
+        keys = ("excess_error_percent", "excess_mismatch")
+        rows = [
+            [
+                f"{name} (winner)" if name == contest.winner else name,
+                *(f"{own[k]:+.2g}" if k in own else "" for k in keys),
+            ]
+            for name, own in contest.candidates.items()
+        ]
+        return [["candidate", *keys], *rows]
 
     @property
     def table(self) -> list[list[str]]:
@@ -78,6 +103,7 @@ class Report:
             "diagnosis": self.diagnosis,
             "notes": self.notes,
         }
+        content |= {"winner": self.contest.winner, "candidates": self.contest.candidates} if self.contest else {}
         pages = Environment(loader=PackageLoader("monge_dist.metrics", "."), autoescape=True)
         pages.filters["base64"] = lambda content: base64.b64encode(content).decode()
         return {
@@ -87,10 +113,13 @@ class Report:
         }
 
     def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
-        lines += [f"{name:<24} {value:.4g}" for name, value in self.diagnosis.items()]
-        return "\n".join([*lines, *self.remarks])
+        lines = [f"{name:<24} {value:.4g}" for name, value in self.shown_diagnosis.items()]
+        return "\n".join([*_aligned(self.table), *_aligned(self.candidates), *lines, *self.remarks])
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def side_by_side(reports: list[Report]) -> Report:
@@ -99,7 +128,7 @@ def side_by_side(reports: list[Report]) -> Report:
     joint = Report(f"{title}: {len(reports)} runs")
     for number, (name, report) in enumerate(zip(names, reports, strict=True), 1):
         name = f"{name} ({number})" if names.count(name) > 1 or name in report.scores else name
-        joint.scores[name] = report.scores.get("ours", {}) | {k: Estimate(v) for k, v in report.diagnosis.items()}
+        joint.scores[name] = report.scores.get("ours", {}) | {k: Estimate(v) for k, v in report.shown_diagnosis.items()}
         joint.figures += [Figure(f"{f.name}-{number}", f"{name}. {f.caption}", f.image) for f in report.figures]
         joint.notes += [n if all(n in other.remarks for other in reports) else f"{name}: {n}" for n in report.remarks]
         joint.facts |= {f"{name}: {fact}": value for fact, value in report.facts.items()}

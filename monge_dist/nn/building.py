@@ -1,7 +1,7 @@
 """From a description to a module."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, model_validator
 from torch import nn
@@ -43,6 +43,7 @@ class MapDescription(BaseModel, frozen=True):
     target_dim: int
     on_sphere: bool
     canonical: Canonical | None = None
+    closed_form: Literal["linear", "sorting", "copula", "entropic"] | None = None  # in the place of the `network`
     token_dim: int | None = None
     clip: ClipId | None = None
     source_names: list[str] | None = None

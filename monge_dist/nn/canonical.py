@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -139,23 +139,7 @@ class TwoWayMap(CanonicalMap):
         return w + self.back.value_and_step(w)[1]
 
     def inverse(self, y: Tensor) -> Tensor:
-        """The learned inverse S is nearly T's, so x ← x + S(y) − S(T(x)) soon finds the x with T(x) = y."""
-
-        def project(x: Tensor) -> Tensor:
-            return self.source.restore(self.source.standardize(x)) if self.source.on_sphere else x
-
-        learned = super().inverse
-        x = first = learned(y)
-        miss, rates = first - learned(self(x)), torch.ones_like(y[..., :1])
-        for _ in range(_INVERSE_STEPS):
-            tried = project(x + rates * miss)
-            left = first - learned(self(tried))
-            with torch.no_grad():  # each row's next step comes from its secant
-                is_better, change = left.norm(dim=-1, keepdim=True) < miss.norm(dim=-1, keepdim=True), miss - left
-                secant = ((tried - x) * change).sum(dim=-1, keepdim=True) / change.square().sum(dim=-1, keepdim=True)
-                rates = secant.nan_to_num(1).clamp(0.2, 20).where(is_better, rates / 3)
-            x, miss = tried.where(is_better, x), left.where(is_better, miss)
-        return x
+        return refined_inverse(self, super().inverse, y)
 
     def canonical_potential(self, w: Tensor) -> Tensor:
         return -self.back(w)
@@ -164,6 +148,23 @@ class TwoWayMap(CanonicalMap):
         super().match(coordinates)
         self.onward.match(coordinates.scales)
         self.back.match(coordinates.scales)
+
+
+def refined_inverse(transport: Any, learned: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+    """The learned inverse S is nearly T's, so x ← x + S(y) − S(T(x)) soon finds the x with T(x) = y."""
+    units: Standardizer = transport.source
+    x = first = learned(y)
+    miss, rates = first - learned(transport(x)), torch.ones_like(y[..., :1])
+    for _ in range(_INVERSE_STEPS):
+        tried = x + rates * miss
+        tried = units.restore(units.standardize(tried)) if units.on_sphere else tried
+        left = first - learned(transport(tried))
+        with torch.no_grad():  # each row's next step comes from its secant
+            is_better, change = left.norm(dim=-1, keepdim=True) < miss.norm(dim=-1, keepdim=True), miss - left
+            secant = ((tried - x) * change).sum(dim=-1, keepdim=True) / change.square().sum(dim=-1, keepdim=True)
+            rates = secant.nan_to_num(1).clamp(0.2, 20).where(is_better, rates / 3)
+        x, miss = tried.where(is_better, x), left.where(is_better, miss)
+    return x
 
 
 class MonotoneMap(CanonicalMap):

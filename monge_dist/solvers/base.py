@@ -34,6 +34,7 @@ class Solver(ABC):
     application = "arrays"  # whose way of applying the map suits
     stream_names: tuple[str, ...] = ("source", "target")
     has_potential = False  # whether the network of that name is a potential for the cost, and so worth exporting
+    is_gradient = False  # so that its map, if it fits the target, makes no detours
     is_static = False  # its losses are pure tensor operations, so they can be compiled and replayed
     start: str | None = None  # what the untrained map is, if it is of any use
 
@@ -99,12 +100,16 @@ class Solver(ABC):
     def error_terms(self, networks: nn.ModuleDict, x: Points, y: Tensor) -> Sequence[Tensor]:
         return pair.error_terms() if (pair := self.dual_pair(networks, x, y)) else ()
 
-    def start_from(self, other: MapDescription, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def check_suits(self, other: MapDescription) -> None:
         own = self.description
         for name in ("source_dim", "target_dim", "token_dim", "on_sphere", "source_names", "target_names", "clip"):
             theirs, ours = getattr(other, name), getattr(own, name)
             if theirs != ours and (None not in (theirs, ours) or name == "token_dim"):
                 raise MongeError(f"the map of train.init has {name}={theirs}, and this problem {ours}")
+
+    def start_from(self, other: MapDescription, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
+        self.check_suits(other)
+        own = self.description
         if bool(other.canonical) != bool(own.canonical):
             raise MongeError("the map of train.init is from another solver; give this run its objective")
         if other.canonical:
@@ -139,7 +144,18 @@ class Solver(ABC):
             validator.validate,
             self.problem.source.skip_budget or SkipBudget(),
             self.is_static,
+            validator.is_hopeless if validator.has_fallback else None,
         )
+
+
+class NoSolver(Solver):
+    """For a run in which only closed forms compete."""
+
+    def build(self) -> dict[str, Any]:
+        return {}
+
+    def phases(self, source: Stream, target: Stream) -> Sequence[Phase]:
+        return ()
 
 
 def shape_of(spec: Any) -> dict[str, Any]:

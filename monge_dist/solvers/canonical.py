@@ -21,6 +21,8 @@ from monge_dist.solvers.saddle import CLOSED_FORM, SaddleSolver
 
 
 class CanonicalSolver(Solver):
+    is_gradient = True
+
     def build(self) -> dict[str, Any]:
         if not self.problem.cost.is_quadratic:
             raise MongeError(f"{type(self).__name__} needs the quadratic or the cosine cost")
@@ -57,7 +59,9 @@ class CanonicalSolver(Solver):
             return None
         transport: Any = networks["map"]
         z, w = transport.encode(vectors(x), True), transport.encode(y, False)
-        return DualPair(quadratic, potential, z, transport.move(z), w, unit=float(transport.cost_unit))
+        return DualPair(
+            quadratic, potential, z, transport.move(z), w, unit=float(transport.cost_unit), other_starts=[z]
+        )
 
 
 class MonotoneSolver(CanonicalSolver, SaddleSolver):

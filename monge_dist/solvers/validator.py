@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,13 +17,28 @@ from monge_dist.distributions.base import SAMPLE_ROWS
 from monge_dist.metrics.atoms import has_distant_atoms
 from monge_dist.metrics.diagnosis import Diagnosis, diagnose
 from monge_dist.metrics.duality import DualPair
+from monge_dist.metrics.error_estimate import detour_of, estimate_error, gaussian_sampling, nonlinear_misfits
 from monge_dist.metrics.two_sample import BROKEN_MISMATCH, mismatch_validation, two_sample_test
+from monge_dist.nn.closed_forms import ClosedForm
+from monge_dist.nn.column_rules import ColumnRules
 from monge_dist.problem import Problem
 from monge_dist.solvers.base import Solver
 
-_VALIDATED_ROWS = 4096
+SCORED_ROWS = 4096
 _SHOWN_ROWS = 1500
 _ROWS_FOR_TOLERANCE = 600
+_ROWS_FOR_ATOMS = 4096
+_LEAST_ROWS_TO_ESTIMATE = 20
+_CONTRADICTING_ERRORS = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ends: with its networks, or with the closed `form` that beat them."""
+
+    diagnosis: Diagnosis
+    form: ClosedForm | None = None
+    rules: ColumnRules | None = None
 
 
 class Validator:
@@ -35,6 +50,8 @@ class Validator:
     watched_rows = 600  # for the mismatch. Training rows will do: breakage shows on any.
     chooses_by_mismatch = False  # and not by the solver's own error on held-out rows
     refuses_mismatch = True
+    has_fallback = False  # another candidate can stand in for the network
+    allows_atoms = False  # the map can put its outputs on them
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
         self.problem, self.device = problem, torch.device(device)
@@ -42,19 +59,21 @@ class Validator:
     def score(self, transport: Callable[[Any], Any], potential: Callable[[Tensor], Tensor] | None = None) -> dict:
         """What a map's `report` holds, for any function [B, n] → [B, m].
 
-        That is the transport cost E c(x, T(x)), the mismatch and its two-sample test. With a `potential`
-        [B, m] → [B], it is also the duality gaps and the error estimate.
+        That is the transport cost E c(x, T(x)), the mismatch, its two-sample test and the error estimate. With a
+        `potential` [B, m] → [B], it is also the duality gaps.
         """
-        found = self.examine(transport, potential)
-        return found.values | {"notes": found.notes}
+        return self.examine(transport, potential).as_report()
 
     def validate(self, networks: nn.ModuleDict) -> Validation:
         """Of the averaged networks, about ten times in a run. It decides which weights are kept."""
         found = self._mismatch(networks["map"])
-        if not found.error < self.tolerance + 1.5 * self.first_mismatch:
+        if not found.error < self.tolerance + 1.5 * self.first_mismatch.error:
             return replace(found, fault=f"the map has left the target (mismatch {found.error:.2g})")
         terms = () if self.chooses_by_mismatch else self.solver.error_terms(networks, *self._validated)
-        return Validation.of_terms(terms) if terms else found
+        if not terms:
+            return found
+        excess, noise = found.excess_over(self.first_mismatch)
+        return replace(Validation.of_terms(terms), is_trusted=excess <= _CONTRADICTING_ERRORS * noise + found.leeway)
 
     def scores(self) -> Mapping[str, Score]:
         """Functions of the map, by name, whose numbers and pictures are logged during training."""
@@ -62,24 +81,50 @@ class Validator:
 
     def diagnose(self, networks: nn.ModuleDict) -> Diagnosis:
         """Of the networks that the run keeps: the values and notes of the map's `report`."""
-        if self.refuses_mismatch and not (mismatch := self._mismatch(networks["map"]).error) < self.tolerance:
+        self.require_match(networks["map"])
+        x, y = self._points(self.held_out)
+        pair = self.solver.dual_pair(networks, x, y)
+        return self._diagnosis(x, self._mapped(networks["map"], x), y, pair, self.solver.is_gradient)
+
+    def conclude(self, networks: Any) -> Outcome:
+        return Outcome(self.diagnose(networks))
+
+    def enter(self, form: Any) -> None:
+        raise MongeError("the map of train.init is a closed form, with no weights; refit it with candidates=network")
+
+    def is_hopeless(self, networks: nn.ModuleDict) -> bool:
+        return False
+
+    def require_match(self, transport: nn.Module) -> None:
+        if self.refuses_mismatch and not (mismatch := self._mismatch(transport).error) < self.tolerance:
             raise MongeError(
                 f"the map does not carry the source onto the target: mismatch {mismatch:.2g}, and a collapsed map has "
                 "0.4. Give it more time in a new --out, or check that a map can exist: "
                 "the source must be as rich as the target"
             )
-        x, y = self._points(self.held_out)
-        return self._diagnosis(x, self._mapped(networks["map"], x), y, self.solver.dual_pair(networks, x, y))
+
+    def why_no_estimate(self, rows: float) -> str | None:
+        cost, (source, target) = self.problem.cost, self.problem.sides
+        if cost.spec.name == "masked":
+            return "the masked cost does not decide the map"
+        if rows < _LEAST_ROWS_TO_ESTIMATE:
+            return f"it needs {_LEAST_ROWS_TO_ESTIMATE} rows a side to score the map on, and has {rows:.0f}"
+        if has_distant_atoms(cost.project(source.distinct_rows(_ROWS_FOR_ATOMS))):
+            return "much of the source lies on a few repeated points, which no map can split as the cheapest plan does"
+        if not self.allows_atoms and has_distant_atoms(cost.project(target.distinct_rows(_ROWS_FOR_ATOMS))):
+            return "the target has atoms, and a network puts some outputs in the gaps between them"
+        return None
 
     def begin(self, solver: Solver, device: torch.device) -> None:
         self.solver, self.device = solver, device
-        self._first_map = deepcopy(solver.networks["map"]).eval()
+        if solver.networks:
+            self._first_map = deepcopy(solver.networks["map"]).eval()
 
     def examine(self, transport: Callable, potential: Callable[[Tensor], Tensor] | None) -> Diagnosis:
         x, y = self._points(self.held_out)
         mapped = self._mapped(transport, x)
         pair = None if potential is None else DualPair.under(self.problem.cost, potential, vectors(x), mapped, y)
-        return self._diagnosis(x, mapped, y, pair)
+        return self._diagnosis(x, mapped, y, pair, False, None)
 
     def shown_rows(self) -> tuple[Any, Tensor]:
         """A few source and target points for a picture: held-out ones, if there are enough."""
@@ -91,8 +136,8 @@ class Validator:
         return self._points([side.training_rows(self.watched_rows) for side in self.problem.sides])
 
     @cached_property
-    def first_mismatch(self) -> float:
-        return self._mismatch(vars(self).pop("_first_map").to(self.device)).error
+    def first_mismatch(self) -> Validation:
+        return self._mismatch(vars(self).pop("_first_map").to(self.device))
 
     @property
     def tolerance(self) -> float:
@@ -109,7 +154,7 @@ class Validator:
 
     @cached_property
     def _validated(self) -> tuple[Any, Any]:
-        return self._points([take(rows, slice(_VALIDATED_ROWS)) for rows in self.held_out])
+        return self._points([take(side.held_out(), slice(SCORED_ROWS)) for side in self.problem.sides])
 
     def _points(self, rows: list[Rows]) -> tuple[Any, Any]:
         return self.problem.source.points(rows[0], self.device), self.problem.target.points(rows[1], self.device)
@@ -125,11 +170,32 @@ class Validator:
         (x, y), project = self.watched, self.problem.cost.project
         return mismatch_validation(project(self._mapped(transport, x)), project(y))
 
-    def _diagnosis(self, x: Points, mapped: Tensor, y: Tensor, pair: DualPair | None) -> Diagnosis:
-        cost, (source, target) = self.problem.cost, self.problem.sides
+    def _diagnosis(
+        self,
+        x: Points,
+        mapped: Tensor,
+        y: Tensor,
+        pair: DualPair | None,
+        is_gradient: bool = False,
+        sampling: float | None = 0,
+    ) -> Diagnosis:
+        """`sampling` is beyond a linear map's, and None for a map that may not have been fitted to these data."""
+        cost = self.problem.cost
         with torch.no_grad():
             transport_cost = float(cost(vectors(x), mapped).mean())
-        test = two_sample_test(cost.project(mapped), cost.project(y))
-        has_atoms = bool(pair) and has_distant_atoms(cost.project(target.sample(SAMPLE_ROWS)))
-        found = diagnose(cost, transport_cost, test, pair.gaps() if pair else None, source.dim == target.dim, has_atoms)
-        return replace(found, notes=[*dict.fromkeys([*source.notes, *target.notes]), *found.notes])
+        x, *sides = map(cost.project, (vectors(x), mapped, y))
+        on_host = sides[0].cpu(), sides[1].cpu()
+        estimate: Any = self.why_no_estimate(min(map(len, sides)))
+        if not estimate:
+            if sampling is not None:
+                rows = (side.effective_rows() for side in self.problem.sides)
+                sampling += gaussian_sampling(on_host[1], *rows)
+            detour = 0 if is_gradient else detour_of(cost, x, sides[0])
+            estimate = estimate_error([on_host], nonlinear_misfits(*on_host), on_host[1], sampling or 0, detour)
+        gaps = pair.gaps() if pair else None
+        return self._with_sides_notes(diagnose(transport_cost, two_sample_test(*on_host), gaps, estimate))
+
+    def _with_sides_notes(self, found: Diagnosis) -> Diagnosis:
+        return replace(
+            found, notes=[*dict.fromkeys(n for side in self.problem.sides for n in side.notes), *found.notes]
+        )

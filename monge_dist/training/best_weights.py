@@ -1,6 +1,5 @@
 """Which weights a run keeps."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,15 +23,20 @@ class BestWeights:
         self.weights: dict[str, Tensor] = {}
         self.step = 0
 
-    def offer(self, networks: nn.Module, validation: Validation, step: int) -> None:
+    def offer(self, networks: nn.Module, validation: Validation, step: int) -> bool:
+        """Returns whether they are better than all before, beyond the noise."""
+        if not validation.is_trusted:
+            return False
         terms = [term.double().cpu() for term in validation.error_terms or [torch.full((2,), validation.error)]]
-        changes = [new - best for new, best in zip(terms, self.best_terms, strict=False)]
-        change = sum(float(rows.mean()) for rows in changes)
+        # A run that an earlier version began may have held out other rows.
+        is_comparable = list(map(len, terms)) == list(map(len, self.best_terms))
+        best = Validation.of_terms(self.best_terms if is_comparable else terms)
+        change, noise = Validation.of_terms(terms).excess_over(best)
         if change <= 0:
             self.best_terms = terms
-        noise = math.sqrt(sum(float(rows.var()) / len(rows) for rows in changes))
         if change <= _STANDARD_ERRORS * noise + validation.leeway:
             self.weights, self.step = host_copy(networks.state_dict()), step
+        return change < -noise
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -34,7 +34,11 @@ MOST_SKIPPED_SHARE = 0.1  # of all updates, beyond the first hundred skips
 MOST_RECOVERIES = 5
 _SECONDS_TO_COMPILE = 1800
 VALIDATIONS = 10  # in a run, evenly spaced
-_VALIDATIONS_TO_FINISH = 14  # the last one, the error estimate and the report take about as long as so many
+_VALIDATIONS_TO_FINISH = 10  # the last one, the error estimate and the report take about as long as so many
+
+
+class _Diverged(MongeError):
+    pass
 
 
 class Trainer:
@@ -63,6 +67,7 @@ class Trainer:
         self.best_step: int | None = None  # of the saved checkpoints
         self.best_error = math.inf
         self.reported_shards: set[str] = set()
+        self.gave_up: str | None = None  # why, if the run ended early in favour of another candidate
 
     def run(self, should_stop: Callable[[], bool] = lambda: False, deadline: float | None = None) -> bool:
         """Train from the newest checkpoint on. Returns False if any rank's `should_stop` ended the run early."""
@@ -79,7 +84,7 @@ class Trainer:
                 deadline -= self.progress * (deadline - time.time())  # earlier attempts have had their share
             clock, stopping = Clock(self.recipe.train, deadline, self.progress), False
             self.progress = self.progress if deadline else clock.progress(self.step)
-            self.tally = Tally()
+            self.progress, self.tally = 1 if self.gave_up else self.progress, Tally()
             while self.progress < 1 and not stopping:
                 before = self.progress
                 wishes = should_stop(), clock.progress(self.step + 1) * self.world.is_main, self._new_damage()
@@ -88,6 +93,10 @@ class Trainer:
                 if damaged:
                     self._count_damage()
                 self._after_round(before, stopping)
+        except _Diverged as error:
+            if not self.task.is_hopeless:
+                raise
+            self.gave_up, self.progress = str(error), 1
         finally:
             if self.checkpoints:
                 self.checkpoints.finish_saving()
@@ -151,6 +160,8 @@ class Trainer:
         is_save_due = finished or self.step % self.recipe.checkpoint.every == 0
         # A save that was only asked for is not validated: that would make the run depend on when it was stopped.
         error = self._validate(offer=is_validation_due) if is_validation_due or is_save_due else math.inf
+        if self.gave_up:
+            self.progress, is_save_due = 1, True
         if self.checkpoints:
             self.checkpoints.finish_saving(wait=False)
             if is_save_due or stopping:
@@ -169,7 +180,7 @@ class Trainer:
         self.skipped += 1
         self.skipped_in_a_row[network] += 1
         if self.skipped > 100 + MOST_SKIPPED_SHARE * self.step * sum(phase.updates for phase in self.task.phases):
-            raise MongeError(f"{self.skipped} updates up to step {self.step} had no finite gradient; check the cost")
+            raise _Diverged(f"{self.skipped} updates up to step {self.step} had no finite gradient; check the cost")
         if self.skipped_in_a_row[network] >= MOST_SKIPPED_IN_A_ROW:
             self._recover(f"{MOST_SKIPPED_IN_A_ROW} updates of the {network} in a row had no finite gradient")
 
@@ -193,17 +204,20 @@ class Trainer:
             self._recover(fault.decode())
             return math.inf
         self._remember(self._learned_state(), self.step)
+        is_better = validation and offer and self.best_weights.offer(self.average.network, validation, self.step)
+        if offer and self.task.is_hopeless and self.recipe.train.patience <= self.progress < 1:
+            is_hopeless = validation and not is_better and self.task.is_hopeless(self.result()[0])
+            if self.world.share(b"1" * bool(is_hopeless)):
+                self.gave_up = f"the network was stopped at step {self.step}, since it was not catching up"
         if validation is None:
             return math.inf
-        if offer:
-            self.best_weights.offer(self.average.network, validation, self.step)
         self.monitor.record(self.step, {"held_out/unpaired_error": validation.error})
-        return validation.error
+        return validation.error if validation.is_trusted else math.inf
 
     def _recover(self, fault: str) -> None:
         """Go back to the last weights that passed validation. The data and the schedule go on."""
         if not self.last_good or self.recoveries == MOST_RECOVERIES:
-            raise MongeError(f"training diverged at step {self.step}: {fault}; lower map.lr and potential.lr")
+            raise _Diverged(f"training diverged at step {self.step}: {fault}; lower map.lr and potential.lr")
         self.recoveries += 1
         self.skipped_in_a_row.clear()
         content = self.world.share(serialize("state", self.last_good) if self.world.is_main else b"")
@@ -225,6 +239,7 @@ class Trainer:
             "step": self.step,
             "progress": self.progress,
             "recoveries": self.recoveries,
+            "gave_up": self.gave_up,
             "skipped": [self.skipped, dict(self.skipped_in_a_row)],
             "skipped_shards": dict(self.task.skip_budget.skipped),
             "best": [self.best_step, self.best_error],
@@ -236,6 +251,7 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load_learned_state(state)
         self.step, self.progress, self.recoveries = state["step"], state["progress"], state["recoveries"]
+        self.gave_up = state.get("gave_up") if self.recipe.train.patience < 1 and self.task.is_hopeless else None
         self.skipped, in_a_row = state["skipped"]
         self.skipped_in_a_row = Counter(in_a_row)
         self.best_step, self.best_error = state["best"]

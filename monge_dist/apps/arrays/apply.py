@@ -70,7 +70,23 @@ def _map_table(transport: TransportMap, url: str, dtype: np.dtype) -> tuple[Iter
         print(f"reading {table.understanding()}", file=sys.stderr)
     chunks = check_embeddings(table) if about.on_sphere else table.chunks()
     names = outputs.names or (table.names if table.dim == outputs.dim else None)
-    return (transport(np.asarray(chunk, dtype)) for chunk in chunks), names
+    return _mapped(transport, (np.asarray(chunk, dtype) for chunk in chunks)), names
+
+
+def _mapped(transport: TransportMap, chunks: Iterator[np.ndarray]) -> Iterator[Tensor]:
+    rows, far = 0, 0
+    first: list[int] = []
+    for chunk in chunks:
+        if transport.rules and not transport.is_backwards:
+            places = transport.is_far(chunk).nonzero()[:, 0] + rows + 1
+            rows, far, first = rows + len(chunk), far + len(places), [*first, *places[:5].tolist()][:5]
+        yield transport(chunk)
+    if far:
+        print(
+            f"warning: {far:,} of {rows:,} rows lie far outside the source that the map was fitted to, so their "
+            f"outputs are guesses; the first are data rows {', '.join(map(str, first))}",
+            file=sys.stderr,
+        )
 
 
 def _map_shards(transport: TransportMap, shards: ShardSet) -> Iterator[Tensor]:

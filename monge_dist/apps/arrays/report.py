@@ -1,10 +1,8 @@
 """The report of a map between two sets of vectors."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from PIL import Image
 
 from monge_dist import MongeError, Problem, TransportMap, Validator
 from monge_dist.core.points import vectors
@@ -12,17 +10,25 @@ from monge_dist.engines.world import World
 from monge_dist.metrics.report import Report
 
 
-def with_figure(transport: Callable, validator: Validator) -> Report:
-    @torch.no_grad()
-    def picture() -> Image.Image:
-        from monge_dist.metrics.canvas import rendered
-        from monge_dist.metrics.scatter import draw_map
+@torch.no_grad()
+def with_figures(transport: TransportMap, validator: Validator) -> Report:
+    from monge_dist.metrics.canvas import rendered
+    from monge_dist.metrics.column_charts import MOST_DRAWN, column_table, draw_columns
+    from monge_dist.metrics.scatter import draw_map
 
-        (x, y), project = validator.shown_rows(), validator.problem.cost.project
-        return rendered(draw_map(*(project(side).cpu().numpy() for side in (vectors(x), transport(x), y))))
-
-    found = Report("Monge map")
-    found.draw("map", "Data of more than two dimensions are shown on their principal axes.", picture)
+    (points, rows), problem, found = validator.shown_rows(), validator.problem, Report("Monge map")
+    x, mapped, y = (
+        problem.cost.project(side).double().cpu().numpy() for side in (vectors(points), transport(points), rows)
+    )
+    caption = "Data of more than two dimensions are shown on their principal axes."
+    found.draw("map", caption, lambda: rendered(draw_map(x, mapped, y)))
+    if not problem.cost.on_sphere:
+        names = problem.target.names or problem.source.names or []
+        names = names if len(names) == y.shape[1] else [f"column {n + 1}" for n in range(y.shape[1])]
+        sides = ({"source": x} if x.shape[1] == y.shape[1] else {}) | {"mapped": mapped, "target": y}
+        found.tables["Columns"] = column_table(names, sides)
+        caption = f"The columns; of more than {MOST_DRAWN}, those that fit worst. The source has its own height."
+        found.draw("columns", caption, lambda: rendered(draw_columns(names, sides)))
     return found
 
 
@@ -37,6 +43,8 @@ def report(_: object, problem: Problem, transport: TransportMap, world: World) -
     validator, potential = Validator(problem, world.device), None
     with suppress(MongeError):
         potential = transport.potential_function()
-    found, diagnosis = with_figure(transport, validator), validator.examine(transport, potential)
+    found, diagnosis = with_figures(transport, validator), validator.examine(transport, potential)
     found.diagnosis, found.notes = diagnosis.values, diagnosis.notes
+    if transport.rules and (share := float(transport.is_far(problem.source.sample(20_000)).double().mean())):
+        found.notes.append(f"{share:.2%} of the source's rows lie far outside those that the map was fitted to.")
     return found

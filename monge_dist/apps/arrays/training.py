@@ -1,9 +1,10 @@
 """A recipe's problem, solver and validator."""
 
-from typing import Any
+from typing import Any, get_args
 
-from monge_dist import Distribution, Problem, Solver, Validator, solver_for
+from monge_dist import Distribution, MongeError, NoSolver, Problem, SelectingValidator, Solver, Validator, solver_for
 from monge_dist.config.recipe import ArraysRecipe, VectorRecipe
+from monge_dist.config.specs import MONOTONE_KINDS, VECTOR_KINDS, Candidate
 
 
 def open_problem(recipe: ArraysRecipe, *sides: tuple[Any, Any]) -> Problem:
@@ -27,4 +28,15 @@ def solver_of(recipe: VectorRecipe, problem: Problem) -> Solver:
 
 
 def assemble(recipe: ArraysRecipe, problem: Problem) -> tuple[Solver, Validator]:
-    return solver_of(recipe, problem), Validator(problem)
+    is_usual = recipe.objective in ("saddle", "two_way")
+    candidates = recipe.candidates or (
+        get_args(Candidate) if is_usual and recipe.map.kind in VECTOR_KINDS else ["network"]
+    )
+    # Rules would spoil a monotone network's guarantee, and have no part in another objective.
+    has_rules = recipe.column_rules and is_usual and recipe.map.kind not in (*MONOTONE_KINDS, "transformer")
+    validator = SelectingValidator(problem, candidates, has_rules)
+    if validator.has_fallback and not ("network" in candidates and recipe.train.patience):
+        return NoSolver(validator.problem, recipe), validator
+    if "network" not in candidates:
+        raise MongeError(f"none of candidates={','.join(candidates)} suits this cost and these data; add network")
+    return solver_of(recipe, validator.problem), validator

@@ -96,7 +96,10 @@ class LandValidator(Validator):
 
     def diagnose(self, networks: nn.ModuleDict) -> Diagnosis:
         found = super().diagnose(networks)
-        return Diagnosis(found.values | self.in_sea(networks["map"]), found.notes[:-1])  # `evaluate` has the optimum
+        return Diagnosis(found.values | self.in_sea(networks["map"]), found.notes)
+
+    def why_no_estimate(self, rows: float) -> str:
+        return "`evaluate` compares the map with exact transport instead"
 
     def in_sea(self, transport: Any) -> dict[str, float]:
         return {
