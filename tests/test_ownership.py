@@ -419,7 +419,7 @@ def test_an_extended_run_does_not_pass_off_its_earlier_map(train, cli, shards, c
 
     train()
     earlier = Path("run/map.safetensors").read_bytes()
-    with mock.patch("monge_dist.launch.session.SavedMap", side_effect=Killed), pytest.raises(Killed):
+    with mock.patch("monge_dist.launch.finishing.SavedMap", side_effect=Killed), pytest.raises(Killed):
         train("train.steps=6")
     if progress == "lost":
         Path("run/progress.json").unlink()
