@@ -13,6 +13,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import parse
 from monge_dist.config.specs import CostSpec
 from monge_dist.config.trust import Given, asked, import_asked
+from monge_dist.core.gaussian import as_divisor
 from monge_dist.core.hardware import default_device
 from monge_dist.core.protocols import RowFunction
 
@@ -140,7 +141,7 @@ class Cost:
         """The same between the bounds, [2, dim] each. Beyond them y pays a penalty, scaled by the rows `x` and `y`."""
         rows, device = min(len(x), len(y)), default_device()
         size = self(x[:rows].to(device), y[:rows].roll(1, 0).to(device)).std().item()
-        weights = size / y.var(dim=0).double().where(y.var(dim=0) > 0, torch.inf)
+        weights = size / as_divisor(y.var(dim=0).double())
 
         def bounded(x: Tensor, y: Tensor) -> Tensor:
             inside = y.clamp(*y_bounds.to(y))

@@ -56,9 +56,9 @@ class DualPair:
     @torch.no_grad()
     def comparable_error(self) -> Validation:
         """The same in any coordinates. Their costs differ by terms in x alone and in y alone, and these cancel here."""
-        (of_x, of_y), x, y = self.error_terms(), self.x.double(), self.y.double()
-        from_first = self.cost(x[:1].expand(len(y), -1).to(self.x), self.y).double()
-        to_first = self.cost(self.x, y[:1].expand(len(x), -1).to(self.y)).double()
+        (of_x, of_y), x, y = self.error_terms(), self.x, self.y
+        from_first = self.cost(x[:1].expand(len(y), -1), y).double()
+        to_first = self.cost(x, y[:1].expand(len(x), -1)).double()
         of_x, of_y = of_x + to_first, of_y + from_first - from_first[0]
         level = of_y.mean()  # f's constant moves between the two
         return Validation.of_terms([self.unit * term.cpu() for term in (of_x + level, of_y - level)])

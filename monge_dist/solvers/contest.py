@@ -171,8 +171,7 @@ class Contest:
         return winner_of(self.scores)
 
     def champion_on(self, fold: Fold) -> ClosedForm:
-        name = self.champion
-        return self.makers[name](fold.forms)
+        return self.makers[self.champion](fold.forms)
 
     def _entries(self, found: dict[str, Score]) -> Iterator[tuple[str, Maker]]:
         """From the simplest on. What is tried next depends on the scores `found` so far."""
