@@ -113,6 +113,5 @@ class Problem:
         rows = min(len(x), len(y))
         rows -= rows in dims  # or a sum over the wrong axis would pass
         device = torch.device("cpu") if cost.is_builtin else default_device()
-        # Shifted, since the two sides may share their rows, and a cost may be singular where x = y.
-        values = cost.check(x[:rows].to(device), y[:rows].roll(1, 0).to(device))
+        values = cost.check(x[:rows].to(device), y[:rows].to(device))
         return "" if cost.is_builtin else " ".join(f"{value:.3g}" for value in values[:16])

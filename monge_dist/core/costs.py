@@ -200,6 +200,7 @@ class Cost:
     @torch.enable_grad()
     def check(self, x: Tensor, y: Tensor) -> list[float]:
         what, dims = f"the cost {self.spec.name}", f"dimensions {x.shape[1]} and {y.shape[1]}"
+        x, y = _unrelated(x, y)
         try:
             values = self(x, y := y.clone().requires_grad_())
         except Exception as error:

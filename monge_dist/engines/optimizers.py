@@ -73,7 +73,8 @@ class GuardedSoap(Soap):
     """It cannot refuse on the device, so the host waits for the guard."""
 
     def __init__(self, weights: FlatWeights, spec: OptimizerSpec, guard: StepGuard) -> None:
-        super().__init__(weights.parameters, spec.betas, 20, _LARGEST_PRECONDITIONER, spec.weight_decay, eps=1e-20)
+        refresh = 10 if spec.betas[1] <= 0.95 else 20  # a shorter memory outdates the bases sooner
+        super().__init__(weights.parameters, spec.betas, refresh, _LARGEST_PRECONDITIONER, spec.weight_decay, 1e-20)
         self.guard = guard
 
     @torch.no_grad()

@@ -27,6 +27,7 @@ _KEPT_ON_RESUME = (
     "potential.lr",
     "data.noise",
     "optimizer.weight_decay",
+    "optimizer.betas",
 )
 _OF_THE_NETWORK = ("train.steps", "map.", "potential.")
 

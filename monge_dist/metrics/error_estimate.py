@@ -43,12 +43,12 @@ def _effective_dim(variances: Tensor) -> float:
 
 
 def estimate_error(
-    trials: Sequence[Sides], nonlinear: Sequence[Estimate], y: Tensor, sampling: float, detour: float
+    trials: Sequence[Sides], nonlinear: Sequence[Estimate], y: Tensor, sampling: float, unseen: float
 ) -> ErrorEstimate:
     """`trials` are on held-out rows. The `nonlinear` misfits may be on training rows, for a stiff map.
 
-    `sampling` is the part of the squared error that another sample would change, and `detour` the part that moves
-    rows among each other.
+    `sampling` is the part of the squared error that another sample would change, and `unseen` the part that the
+    outputs' distribution hardly shows: detours, or detail that is finer than the rows are dense.
     """
     found, variances = [linear_misfit(*trial) for trial in trials], y.double().var(dim=0)
     values, margins = torch.tensor(found).T
@@ -57,7 +57,7 @@ def estimate_error(
 
     def total(margins: float, sampling: float) -> float:
         first, second, *rest = (max(0, value + margins * (margin or 0)) for value, margin in (linear, shapes, *others))
-        return 100 * (max([max(first, sampling) + second, *rest]) + detour) / float(variances.sum())
+        return 100 * (max([max(first, sampling) + second, *rest]) + unseen) / float(variances.sum())
 
     # The sampling error is about χ², with a degree of freedom for each column that counts.
     width = (2 / 9 / _effective_dim(variances)) ** 0.5

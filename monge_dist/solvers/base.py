@@ -100,6 +100,10 @@ class Solver(ABC):
     def error_terms(self, networks: nn.ModuleDict, x: Points, y: Tensor) -> Sequence[Tensor]:
         return pair.error_terms() if (pair := self.dual_pair(networks, x, y)) else ()
 
+    def round_trip_error(self, networks: nn.ModuleDict, y: Tensor) -> float:
+        """E‖T(S(y)) − y‖², for a solver that also learns the way back, S."""
+        return 0
+
     def check_suits(self, other: MapDescription) -> None:
         own = self.description
         for name in ("source_dim", "target_dim", "token_dim", "on_sphere", "source_names", "target_names", "clip"):

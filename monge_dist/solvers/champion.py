@@ -12,7 +12,6 @@ from monge_dist.metrics.error_estimate import (
     ErrorEstimate,
     detour_of,
     estimate_error,
-    mean_curvature,
     nonlinear_misfits,
 )
 from monge_dist.metrics.estimates import Estimate
@@ -48,11 +47,6 @@ class Champion:
         return (self.is_moved and not is_snapped) or any(found.value > (found.margin or 0) for found in self.misfits)
 
     @cached_property
-    def percent_for_dual(self) -> float:
-        """The error, as a share of the variance, that costs one unit of the dual."""
-        return 200 / (mean_curvature(self.cost, self.x, self.mapped) * self.y.var(dim=0).sum()).item()
-
-    @cached_property
     def trials(self) -> list[tuple[Tensor, Tensor]]:
         """Each fold's outputs on its held-out rows, and its held-out target."""
         return [(fold.finished(self.contest.champion_on(fold)), fold.held_out[1]) for fold in self.contest.folds]
@@ -70,7 +64,7 @@ class Champion:
         transport_cost, test = float(self.cost(self.x, self.mapped).mean()), two_sample_test(*self.trials[0])
         if why_no_estimate:
             return diagnose(transport_cost, test, None, why_no_estimate)
-        return diagnose(transport_cost, test, Gaps(0, self.estimate.percent / self.percent_for_dual), self.estimate)
+        return diagnose(transport_cost, test, Gaps(0, self.estimate.percent / self.contest.percent_for_dual), self.estimate)
 
 
 def is_notable(before: Tensor, after: Tensor) -> bool:

@@ -12,6 +12,7 @@ from monge_dist.core.gaussian import as_divisor
 from monge_dist.core.protocols import Validation
 from monge_dist.distributions.base import Distribution
 from monge_dist.metrics.duality import DualPair
+from monge_dist.metrics.error_estimate import mean_curvature
 from monge_dist.metrics.two_sample import mismatch_validation
 from monge_dist.nn.closed_forms import ClosedForm, DilationMap, EntropicMap
 from monge_dist.nn.column_rules import ColumnRules
@@ -178,6 +179,14 @@ class Contest:
     @cached_property
     def champion(self) -> str:
         return winner_of(self.scores)
+
+    @cached_property
+    @torch.no_grad()
+    def percent_for_dual(self) -> float:
+        """The error, as a share of the variance, that costs one unit of the dual."""
+        fold = self.folds[0]
+        x, y = (side.clip(side.rows[:SCORED_ROWS]) for side in (fold.source, fold.target))
+        return 200 / (mean_curvature(fold.cost, x, fold.cost.project(self.champion_on(fold)(x))) * y.var(0).sum()).item()
 
     def admits(self, form: ClosedForm) -> bool:
         """Whether a map that was fitted under some cost is optimal under this one too."""

@@ -52,7 +52,7 @@ class SelectingValidator(Validator):
         if not self.chooses_by_mismatch:
             self._start = deepcopy(nn.ModuleDict(solver.networks)).eval()
         if self.has_fallback:
-            self.contest.scores  # noqa: B018  # now, so that a run's time limit allows for it
+            self._rival if solver.networks else self.contest.scores  # now, so that a run's time limit allows for it
 
     def enter(self, form: ClosedForm) -> None:
         """An earlier winner competes again, shifted to these data's means."""
@@ -92,7 +92,7 @@ class SelectingValidator(Validator):
         (excess, noise), champion = network.dual.excess_over(self._rival.dual), self._champion
         if excess >= 0 or not champion.is_too_stiff:
             return False
-        return champion.percent_for_dual * (excess + noise) < champion.estimate.percent
+        return self.contest.percent_for_dual * (excess + noise) < champion.estimate.percent
 
     @cached_property
     def _own_fold(self) -> Fold:
@@ -118,7 +118,7 @@ class SelectingValidator(Validator):
         for name, score in scores.items():
             table[name] = {"excess_mismatch": score.outputs.error - scores[first].outputs.error}
             if score.dual and (own := scores[first].dual):
-                table[name]["excess_error_percent"] = self._champion.percent_for_dual * (score.dual.error - own.error)
+                table[name]["excess_error_percent"] = self.contest.percent_for_dual * (score.dual.error - own.error)
         return {name: {k: v for k, v in row.items() if abs(v) < torch.inf} for name, row in table.items()}
 
     @torch.no_grad()
@@ -126,11 +126,10 @@ class SelectingValidator(Validator):
         rules = self._own_fold.rules_for(self._on_host(networks)) if self.columns else None
         transport = nn.Sequential(networks["map"], *filter(None, [rules])).to(self.device)
         self.require_match(transport)
-        x, y = self._points(self.held_out)
-        mapped, pair = self._mapped(transport, x), self.solver.dual_pair(networks, x, y)
-        is_moved = bool(rules) and is_notable(self._mapped(networks["map"], x), mapped)
+        x = self._validated[0]
+        is_moved = bool(rules) and is_notable(self._mapped(networks["map"], x), self._mapped(transport, x))
         sampling = 0 if self.chooses_by_mismatch else self._overfitting(networks)
-        found = self._diagnosis(x, mapped, y, pair, self.solver.is_gradient and not is_moved, sampling)
+        found = self._diagnose_network(networks, transport, self.solver.is_gradient and not is_moved, sampling)
         return Outcome(self._with_columns(found, rules), rules=rules)
 
     def _overfitting(self, networks: nn.ModuleDict) -> float:

@@ -8,6 +8,7 @@ enters them with opposite signs: the game's rotation is gone, and one update of 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from monge_dist.core.protocols import Phase, Stream
@@ -31,6 +32,13 @@ class TwoWaySolver(CanonicalSolver):
 
     def canonical_potential(self, networks: nn.ModuleDict) -> Any:
         return networks["map"].canonical_potential
+
+    @torch.no_grad()
+    def round_trip_error(self, networks: nn.ModuleDict, y: Tensor) -> float:
+        transport: Any = networks["map"]
+        w = transport.encode(y, False)
+        misses = (transport.move(transport.move_back(w)) - w).double() @ transport.decode_target
+        return float(misses.square().sum(dim=1).mean())
 
 
 def _one_way(own: GradientField, other: GradientField, points: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from monge_dist.problem import Problem
 from monge_dist.solvers.base import Solver
 
 SCORED_ROWS = 4096
+_SEARCHED_ROWS = 2 * SCORED_ROWS  # for the duality gaps
 _SHOWN_ROWS = 1500
 _ROWS_FOR_TOLERANCE = 600
 _ROWS_FOR_ATOMS = 4096
@@ -82,9 +83,7 @@ class Validator:
     def diagnose(self, networks: nn.ModuleDict) -> Diagnosis:
         """Of the networks that the run keeps: the values and notes of the map's `report`."""
         self.require_match(networks["map"])
-        x, y = self._points(self.held_out)
-        pair = self.solver.dual_pair(networks, x, y)
-        return self._diagnosis(x, self._mapped(networks["map"], x), y, pair, self.solver.is_gradient)
+        return self._diagnose_network(networks, networks["map"], self.solver.is_gradient)
 
     def conclude(self, networks: Any) -> Outcome:
         return Outcome(self.diagnose(networks))
@@ -170,6 +169,12 @@ class Validator:
         (x, y), project = self.watched, self.problem.cost.project
         return mismatch_validation(project(self._mapped(transport, x)), project(y))
 
+    def _diagnose_network(self, networks: Any, transport: Callable, is_gradient: bool, sampling: float = 0) -> Diagnosis:
+        x, y = self._points(self.held_out)
+        searched = self._points([take(rows, slice(_SEARCHED_ROWS)) for rows in self.held_out])
+        pair, unseen = self.solver.dual_pair(networks, *searched), self.solver.round_trip_error(networks, searched[1])
+        return self._diagnosis(x, self._mapped(transport, x), y, pair, is_gradient, sampling, unseen)
+
     def _diagnosis(
         self,
         x: Points,
@@ -178,6 +183,7 @@ class Validator:
         pair: DualPair | None,
         is_gradient: bool = False,
         sampling: float | None = 0,
+        round_trip: float = 0,
     ) -> Diagnosis:
         """`sampling` is beyond a linear map's, and None for a map that may not have been fitted to these data."""
         cost = self.problem.cost
@@ -190,8 +196,8 @@ class Validator:
             if sampling is not None:
                 rows = (side.effective_rows() for side in self.problem.sides)
                 sampling += gaussian_sampling(on_host[1], *rows)
-            detour = 0 if is_gradient else detour_of(cost, x, sides[0])
-            estimate = estimate_error([on_host], nonlinear_misfits(*on_host), on_host[1], sampling or 0, detour)
+            unseen = max(round_trip, 0 if is_gradient else detour_of(cost, x, sides[0]))
+            estimate = estimate_error([on_host], nonlinear_misfits(*on_host), on_host[1], sampling or 0, unseen)
         gaps = pair.gaps() if pair else None
         return self._with_sides_notes(diagnose(transport_cost, two_sample_test(*on_host), gaps, estimate))
 

@@ -34,7 +34,8 @@ MOST_SKIPPED_SHARE = 0.1  # of all updates, beyond the first hundred skips
 MOST_RECOVERIES = 5
 _SECONDS_TO_COMPILE = 1800
 VALIDATIONS = 10  # in a run, evenly spaced
-_VALIDATIONS_TO_FINISH = 10  # the last one, the error estimate and the report take about as long as so many
+_LEAST_TRAINING_SHARE = 1 / 3  # of a time limit, however long the work before and after takes
+_VALIDATIONS_TO_FINISH = 16  # the last one, the error estimate and the report take about as long as so many
 
 
 class _Diverged(MongeError):
@@ -81,6 +82,7 @@ class Trainer:
                 self._validate(offer=True)
             if deadline is not None:
                 deadline -= _VALIDATIONS_TO_FINISH * (time.time() - started)
+                deadline = max(deadline, time.time() + _LEAST_TRAINING_SHARE * (self.recipe.train.max_seconds or 0))
                 deadline -= self.progress * (deadline - time.time())  # earlier attempts have had their share
             clock, stopping = Clock(self.recipe.train, deadline, self.progress), False
             self.progress = self.progress if deadline else clock.progress(self.step)
