@@ -98,6 +98,8 @@ class NetworkSpec(Spec):
     """Width of each head."""
     frequency: float = Field(0, ge=0)
     """If set, a network on vectors also sees waves of up to this many radians per unit."""
+    sharpness: float = Field(1, gt=0, le=100)
+    """`skip` starts with its features so many times narrower. It helps a long run on many rows of few dimensions."""
     patch: Literal[1, 2, 4] = 1
     """`conv` works on squares of this side, which saves most of its arithmetic."""
     lr: float = Field(1e-3, gt=0)

@@ -23,6 +23,7 @@ _KEPT_ON_RESUME = (
     "train.batch",
     "map.width",
     "map.lr",
+    "map.sharpness",
     "potential.width",
     "potential.lr",
     "data.noise",

@@ -69,7 +69,9 @@ def vector_network(spec: NetworkSpec, inputs: int, outputs: int) -> nn.Module:
         return nn.Sequential(waves, vector_network(spec.model_copy(update={"frequency": 0}), waves.outputs, outputs))
     if spec.kind == "gated":
         return gated_network(inputs, outputs, spec.width, spec.layers, round(spec.feed_forward * spec.width))
-    return (SkipNetwork if spec.kind == "skip" else mlp)(inputs, outputs, spec.width, spec.layers)
+    if spec.kind == "skip":
+        return SkipNetwork(inputs, outputs, spec.width, spec.layers, spec.sharpness)
+    return mlp(inputs, outputs, spec.width, spec.layers)
 
 
 def build_map(description: MapDescription) -> nn.Module:
@@ -117,5 +119,5 @@ def build_canonical_map(description: MapDescription) -> CanonicalMap:
     def scalar_network(inputs: int, is_largest_scale: bool) -> nn.Module:
         return vector_network(spec if is_largest_scale else narrow, inputs, 1)
 
-    onward, back = (GradientField(scalar_network, canonical.groups) for _ in range(2))
+    onward, back = (GradientField(scalar_network, canonical.groups, spec.sharpness) for _ in range(2))
     return TwoWayMap(onward, back, description.source_dim, canonical.rank, description.on_sphere)

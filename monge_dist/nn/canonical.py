@@ -48,9 +48,9 @@ class GradientField(nn.Module):
     divisors: Tensor
     gains: Tensor
 
-    def __init__(self, build: Callable[[int, bool], nn.Module], groups: Sequence[ScaleGroup]) -> None:
+    def __init__(self, build: Callable[[int, bool], nn.Module], groups: Sequence[ScaleGroup], sharpness: float = 1) -> None:
         super().__init__()
-        self.groups = groups
+        self.groups, self.gain = groups, _GAIN / sharpness**2  # narrower features bend φ more
         self.networks = nn.ModuleList(build(group.sight, number == 0) for number, group in enumerate(groups))
         self.register_buffer("divisors", torch.ones(len(groups), groups[-1].sight))
         self.register_buffer("gains", torch.ones(len(groups)))
@@ -60,7 +60,7 @@ class GradientField(nn.Module):
             scale = scales[start:end].square().mean().sqrt()
             self.divisors[number, :start] = scales[:start]
             self.divisors[number, start:] = scale
-            self.gains[number] = _GAIN * scale**2 * (end - start)
+            self.gains[number] = self.gain * scale**2 * (end - start)
 
     def forward(self, z: Tensor) -> Tensor:
         first, *others = (

@@ -36,13 +36,13 @@ def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
 class SkipNetwork(nn.Module):
     """Every layer sees the input's first columns too. Biases lie in the weights, where SOAP preconditions them."""
 
-    def __init__(self, inputs: int, outputs: int, width: int, layers: int) -> None:
+    def __init__(self, inputs: int, outputs: int, width: int, layers: int, sharpness: float = 1) -> None:
         super().__init__()
         self.layers = nn.ModuleList([nn.Linear(1 + inputs, width, bias=False)])
         self.layers.extend(
             nn.Linear(1 + min(inputs, _MOST_SKIPPED) + width, width, bias=False) for _ in range(layers - 1)
         )
-        sharpness = 0.5 + 5 / (inputs + 1)  # few dimensions leave room for finer detail
+        sharpness *= 0.5 + 5 / (inputs + 1)  # few dimensions leave room for finer detail
         with torch.no_grad():
             for number, weight in enumerate(self.layers.parameters()):
                 weight[:, width * (number > 0) :].normal_(0, sharpness / (inputs + 1) ** 0.5)
