@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from monge_dist.core.protocols import Phase, Stream, Validation
     from monge_dist.distributions.arrays import ArrayDistribution
     from monge_dist.distributions.base import Distribution
+    from monge_dist.distributions.pairs import Pairs
     from monge_dist.distributions.shards import ShardDistribution, ShardTable
     from monge_dist.estimator import MongeTransport
     from monge_dist.maps.transport_map import TransportMap
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from monge_dist.problem import Problem
     from monge_dist.solvers.base import NoSolver, Solver
     from monge_dist.solvers.choice import solver_for
+    from monge_dist.solvers.entropic import EntropicSolver
     from monge_dist.solvers.likelihood import LikelihoodSolver
     from monge_dist.solvers.saddle import SaddleSolver
     from monge_dist.solvers.selection import SelectingValidator
@@ -38,9 +40,11 @@ _HOMES = {
     "ArrayDistribution": "distributions.arrays",
     "ShardDistribution": "distributions.shards",
     "ShardTable": "distributions.shards",
+    "Pairs": "distributions.pairs",
     "Solver": "solvers.base",
     "SaddleSolver": "solvers.saddle",
     "TwoWaySolver": "solvers.two_way",
+    "EntropicSolver": "solvers.entropic",
     "LikelihoodSolver": "solvers.likelihood",
     "NoSolver": "solvers.base",
     "solver_for": "solvers.choice",

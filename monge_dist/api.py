@@ -19,6 +19,8 @@ def fit(
     target: Any = None,
     cost: Any = None,
     *,
+    epsilon: float | None = None,
+    pairs: Any = None,
     source_weights: Any = None,
     target_weights: Any = None,
     solver: Any = None,
@@ -35,6 +37,8 @@ def fit(
 
     - `source`, `target`: rows [N, n] and [M, m], as anything that `Distribution.of` takes. Or one `Problem` alone.
     - `cost`: a name, a `Cost`, or a function from tensors [B, n] and [B, m] to [B]. Unset, `"quadratic"`.
+    - `epsilon`: in the cost's units. With it, T draws from the [entropic plan](stochastic.md), and may also learn from
+      `pairs`: two tables (x, y) whose rows belong together.
     - `source_weights`, `target_weights`: a column's name, or one number for each row.
     - `solver`: a recipe's `objective`, or a subclass of `Solver`. Unset, closed forms compete with one that suits.
     - `map`, `potential`: your own networks, [B, n] → [B, m] and [B, m] → [B], or functions that make them.
@@ -52,11 +56,13 @@ def fit(
     from monge_dist.solvers.validator import Validator
 
     objects = {"objective": solver, "map.kind": map, "potential.kind": potential, "train.init": init}
-    given = {"train.seed": seed, "train.max_seconds": max_seconds} | {k: spelled(v) for k, v in objects.items()}
+    given = {"epsilon": epsilon, "train.seed": seed, "train.max_seconds": max_seconds} | {
+        k: spelled(v) for k, v in objects.items()
+    }
     values = {key: value for key, value in given.items() if value is not None} | dict(settings or {})
     with TemporaryDirectory() as scratch:
         sides = (source, source_weights), (target, target_weights)
-        plan, problem = plan_fit(*sides, cost, values, os.fspath(out or scratch), started, is_quiet=out is None)
+        plan, problem = plan_fit(*sides, cost, values, os.fspath(out or scratch), started, out is None, pairs)
         if not train(replace(plan, joins_launcher=False, is_kept=out is not None), nproc):
             raise KeyboardInterrupt
         kinds = {"map": plan.recipe.map.kind, "potential": plan.recipe.potential.kind}

@@ -1,28 +1,45 @@
 """Two distributions and a cost."""
 
+import math
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from monge_dist.config.errors import MongeError
-from monge_dist.core.costs import Cost
+from monge_dist.core.costs import Cost, quadratic
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.hardware import default_device
 from monge_dist.distributions.base import Distribution
+from monge_dist.distributions.pairs import Pairs
 
 
 class Problem:
     """Find the T with T♯ρa = ρb that minimises E c(x, T(x)). It knows nothing of training.
 
     `source` and `target` are anything that `Distribution.of` takes, and `cost` anything that `Cost.of` does.
+    With `epsilon`, find the entropic plan instead; `pairs` are then two tables (x, y) of rows that belong together.
     `held_out` is the share of a table's rows that is kept for validation, and `seed` draws them.
     """
 
     def __init__(
-        self, source: Any, target: Any, cost: Any = "quadratic", *, held_out: float = 0.1, seed: int = 0
+        self,
+        source: Any,
+        target: Any,
+        cost: Any = "quadratic",
+        *,
+        epsilon: float | None = None,
+        pairs: Any = None,
+        held_out: float = 0.1,
+        seed: int = 0,
     ) -> None:
+        if epsilon is not None and not 0 < epsilon < math.inf:
+            raise MongeError(f"epsilon={epsilon} is not a positive number; without one, the map is deterministic")
+        if pairs is not None and not epsilon:
+            raise MongeError("only a stochastic map learns from pairs; give an epsilon")
+        self.epsilon = epsilon
         self.cost, self.held_out, self.seed = Cost.of(cost), held_out, seed
         source, target = Distribution.of(source, "source"), Distribution.of(target, "target")
         sides = source, target.aligned_to(source, by_position=self.cost.is_builtin)
@@ -31,15 +48,21 @@ class Problem:
             side.configured(seed=(seed, number), held_out_share=held_out, dtype=dtype)
             for number, side in enumerate(sides)
         )
+        if isinstance(pairs, Pairs):
+            self.pairs: Pairs | None = replace(pairs, source=self.source)
+        else:
+            self.pairs = None if pairs is None else Pairs.of_tables(pairs, *self.sides)
         self._probe = self._try_cost() if source.holds_vectors else ""
 
     @property
     def fingerprint(self) -> str:
-        return self.source.checksum() + self.target.checksum() + self._probe
+        return (
+            self.source.checksum() + self.target.checksum() + self._probe + (self.pairs.checksum if self.pairs else "")
+        )
 
     @property
     def account(self) -> str:
-        return f"{self.source.account}\n{self.target.account}"
+        return f"{self.source.account}\n{self.target.account}" + (f"\npairs: {self.pairs.rows:,}" if self.pairs else "")
 
     @cached_property
     def moments(self) -> tuple[Gaussian, Gaussian]:
@@ -64,6 +87,10 @@ class Problem:
     def _probed_rows(self) -> list[torch.Tensor]:
         device = torch.device("cpu") if self.cost.is_builtin else default_device()
         return [side.tensor(side.some_vectors(256)).to(device) for side in self.sides]
+
+    def flat_cost(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """Between projected points. The cosine is then the quadratic cost, which also holds beside the sphere."""
+        return quadratic(x, y) if self.cost.is_quadratic else self.cost(x, y)
 
     @property
     def host_cost(self) -> Cost:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from monge_dist.config.specs import StreamedDataSpec
 from monge_dist.core.damage import DamagedShard
+from monge_dist.core.noise import PositionNoise
 from monge_dist.core.ragged import Ragged, concatenate, rechunk, row_count
-from monge_dist.data.noise import PositionNoise
 from monge_dist.data.order import SampleOrder
 from monge_dist.data.recycling import Recycler
 from monge_dist.data.shard_reader import ShardSet

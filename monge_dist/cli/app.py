@@ -32,6 +32,12 @@ Weights = Annotated[str | None, Option(metavar="W", help="Row weights: a column'
 Decoder = Annotated[
     str | None, Option(metavar="NAME", help="The decoder's folder or hub name.", show_default="the recipe's")
 ]
+Variety = Annotated[
+    float | None,
+    Option(
+        metavar="V", help="For a stochastic map: from 0, the most faithful, to 1, the most varied.", show_default="1"
+    ),
+]
 
 
 @app.command()
@@ -87,6 +93,9 @@ def fit(
     cost: Annotated[
         str, Option(metavar="NAME", help="quadratic, cosine, geodesic, pnorm, inverse_square, masked or module:fn.")
     ] = "quadratic",
+    epsilon: Annotated[
+        float | None, Option(metavar="E", help="Learn a map that draws from the entropic plan. In the cost's units.")
+    ] = None,
     max_seconds: Annotated[float | None, Option(metavar="S", help="Plan the run to end within this time.")] = None,
     source_weights: Weights = None,
     target_weights: Weights = None,
@@ -97,7 +106,7 @@ def fit(
     from monge_dist.config.loading import parse_overrides
     from monge_dist.launch.fit import plan_fit
 
-    settings = _stated({"train.max_seconds": max_seconds}) | parse_overrides(overrides or [])
+    settings = _stated({"epsilon": epsilon, "train.max_seconds": max_seconds}) | parse_overrides(overrides or [])
     _run(plan_fit((source, source_weights), (target, target_weights), cost, settings, out, started)[0], nproc)
 
 
@@ -145,8 +154,9 @@ def generate(
     ],
     out: Annotated[Path, Option(metavar="DIR", help="Where the PNG files go.")],
     decoder: Decoder = None,
-    seed: Annotated[int | None, Option(help="Of the decoder's noise.", show_default="0")] = None,
+    seed: Annotated[int | None, Option(help="Of the map's draws and the decoder's noise.", show_default="0")] = None,
     samples: Annotated[int | None, Option(metavar="N", help="Pictures for each caption.", show_default="1")] = None,
+    variety: Variety = None,
     guidance: Annotated[float | None, Option(metavar="SCALE", help="Classifier-free guidance.")] = None,
     steps: Annotated[int | None, Option(metavar="N", help="Denoising steps.")] = None,
     size: Annotated[int | None, Option(metavar="PIXELS", help="The pictures' side.")] = None,
@@ -159,7 +169,15 @@ def generate(
 
     from monge_dist.launch import generate
 
-    options = {"name": decoder, "seed": seed, "samples": samples, "guidance": guidance, "steps": steps, "size": size}
+    options = {
+        "name": decoder,
+        "seed": seed,
+        "samples": samples,
+        "variety": variety,
+        "guidance": guidance,
+        "steps": steps,
+        "size": size,
+    }
     words = [word for word in captions if re.match(r"((decoder|data)\.\w+|map\.kind)=", word, re.IGNORECASE)]
     overrides = parse_overrides(words) | _stated({f"decoder.{name}": value for name, value in options.items()})
     for path in generate.generate(folder, [word for word in captions if word not in words], out, overrides):
@@ -184,6 +202,12 @@ def apply(
     ] = None,
     inverse: Annotated[bool, Option("--inverse", help="Map from the target back to the source.")] = False,
     at: Annotated[float | None, Option(metavar="T", help="Stop at T, from 0 to 1, along the cost's geodesic.")] = None,
+    samples: Annotated[
+        int | None, Option(min=1, metavar="N", help="For a stochastic map: draws for each row, one after the other.")
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, help="Of those draws.", show_default="0")] = None,
+    variety: Variety = None,
+    mean: Annotated[bool, Option("--mean", help="The mean of each row's draws instead.")] = False,
     network: Annotated[
         str | None, Option("--map", metavar="NAME", help="The map's own module:callable, which lets it be imported.")
     ] = None,
@@ -191,7 +215,8 @@ def apply(
     """Map your own files: the same rows in the same order, in the target's units."""
     from monge_dist.launch import apply
 
-    print(f"wrote {apply.apply(run, source, out, masks, network, at, inverse)} to {redact(out)}")
+    draws = _stated({"n": samples, "seed": seed, "variety": variety})
+    print(f"wrote {apply.apply(run, source, out, masks, network, at, inverse, draws, mean)} to {redact(out)}")
 
 
 @app.command()

@@ -60,6 +60,9 @@ def build(
         int | None, Option(min=0, metavar="N", help="Pairs to hold out.", show_default="a tenth, at most 10,000")
     ] = None,
     test: Annotated[list[str] | None, Option(metavar="INPUT", help="Hold out these pairs instead.")] = None,
+    pairs: Annotated[
+        int | None, Option(min=0, metavar="N", help="Also keep up to N training rows as pairs.", show_default="0")
+    ] = None,
     seed: Annotated[int | None, Option(min=0, help="Decides the split.", show_default="0")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the shard set that is in --out.")] = False,
     nproc: Workers = None,
@@ -97,6 +100,7 @@ def build(
         "pixels": pixels,
         "grey": grey or None,
         "held_out": held_out,
+        "pairs": pairs,
         "seed": seed,
     }
     tables = read_toml(find_file(recipe, "shards")) if recipe else {}

@@ -23,6 +23,7 @@ class BuildSpec(Spec):
     pixels: int | None = Field(None, ge=8, le=1024, multiple_of=4)
     grey: bool = False
     held_out: int | None = Field(None, ge=0)
+    pairs: int = Field(0, ge=0, lt=2**48)
     seed: int = Field(0, ge=0, lt=2**32)
 
     @model_validator(mode="after")
@@ -38,6 +39,8 @@ class BuildSpec(Spec):
             raise ValueError("--text-emb cannot be paired with INPUT; pass --unpaired")
         if self.test and self.held_out is not None:
             raise ValueError("--test gives the held-out pairs, so leave out --held-out")
+        if self.pairs and (self.unpaired or self.pixels):
+            raise ValueError("--pairs needs images with their captions, and goes with neither --unpaired nor --pixels")
         if self.unpaired and self.seed:
             raise ValueError("--unpaired splits nothing, so leave out --seed")
         named = self.fields.model_fields_set

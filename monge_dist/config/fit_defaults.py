@@ -39,6 +39,10 @@ def fit_defaults(
     }
     # Fewer rows teach a network nothing, and sorting solves one column.
     tables["train"]["patience"] = 0.3 if dim > 1 and rows >= max(300, 10 * dim) else 0
+    if objective == "entropic":
+        tables["map"] = network | {"lr": round(lr / 2, 5)}
+        tables["potential"] = network | {"lr": round(lr / 3, 5)}
+        tables["train"] |= {"batch": batch // 2}
     if takes_turns:  # a map and a potential
         tables["map"] = network | {"lr": round(lr / 4, 5), "updates": 2}
         tables["potential"] = network | {"lr": round(lr / 6, 5), "batches": 2}

@@ -69,14 +69,24 @@ class Recipe(specs.Networks):
 class TransportRecipe(Recipe, specs.SolverSettings):
     """For tasks that come down to two distributions of vectors and a cost."""
 
-    objective: Annotated[Literal["saddle", "two_way", "likelihood", "wasserstein_gan"], specs.OR_CODE] = "saddle"
-    """The solver. `two_way` learns the map and its inverse as gradients, from the `map` table alone. `likelihood` fits
-    a density to the target, and a monotone network to that. The GAN ignores the cost. Or yours, as `module:class`."""
+    objective: Annotated[Literal["saddle", "two_way", "entropic", "likelihood", "wasserstein_gan"], specs.OR_CODE] = (
+        "saddle"
+    )
+    """The solver. `two_way` learns the map and its inverse as gradients, from the `map` table alone. `entropic` learns
+    a map that [draws](stochastic.md). `likelihood` fits a density to the target, and a monotone network to that.
+    The GAN ignores the cost. Or yours, as `module:class`."""
     cost: specs.CostSpec = specs.CostSpec()
+    epsilon: float | None = Field(None, gt=0)
+    """For `entropic`: the weight of the plan's entropy, in the cost's units. For text to image it may stay unset, and
+    then follows the CLIP model's temperature."""
 
     @model_validator(mode="after")
     def _objective_fits(self) -> Self:
         is_monotone = self.map.kind in specs.MONOTONE_KINDS
+        if self.epsilon and self.objective != "entropic" and ":" not in self.objective:
+            raise ValueError(f"epsilon needs objective=entropic, not {self.objective}; see the recipe `prior`")
+        if self.objective == "entropic" and (self.task == "lighting" or (self.task == "arrays" and not self.epsilon)):
+            raise ValueError("objective=entropic is for text to image, and for arrays with an epsilon")
         if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine"):
             raise ValueError(
                 f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}; set objective=saddle"
@@ -114,7 +124,7 @@ class TextToImageRecipe(TransportRecipe):
 class VectorRecipe(TransportRecipe):
     SAFE_CHANGES = (
         *Recipe.SAFE_CHANGES,
-        *(f"data.{side}{part}" for side in ("source", "target") for part in ("", "_weights", "_columns")),
+        *(f"data.{side}{part}" for side in ("source", "target") for part in ("", "_weights", "_columns", "_pairs")),
     )
     MAP_KINDS: ClassVar[tuple[str, ...]] = (*specs.VECTOR_KINDS, *specs.MONOTONE_KINDS)
 

@@ -130,6 +130,13 @@ class SolverSettings(Networks):
     """For `saddle`: weight of a term in the potential's loss that makes up for the map's lag. 0 is the plain scheme."""
     components: int = Field(1, gt=0)
     """For `likelihood`: Gaussians in the target's density."""
+    mixture: int = Field(16, gt=0, le=1024)
+    """With `epsilon` and a bank: Gaussians in each row's conditional."""
+    pair_share: float | None = Field(None, gt=0, le=1)
+    """With [pairs](stochastic.md#pairs): their share of the map's loss. Unset, each counts as two unpaired rows."""
+    bank: int | None = Field(None, ge=0, le=2**17)
+    """With `epsilon`: target rows that each update weighs, or 0 for [none](stochastic.md#two-schemes). Unset, 2,048 if
+    so many resolve the plan."""
 
 
 class TrainSpec(Spec):
@@ -241,6 +248,8 @@ class ShardDataSpec(StreamedDataSpec):
     weights: list[Annotated[float, Field(gt=0)]] | None = None
     """Each listed set's share of the training samples. Unset, its share of the rows."""
     fields: FieldNames = FieldNames()
+    pairs: int | None = Field(None, ge=0)
+    """How many of the [pairs that the shards keep](stochastic.md#pairs) a stochastic map learns from. Unset, all."""
     noise: float = Field(0.2, ge=0)
     """Gaussian noise on the pooled text embeddings, as a multiple of their spread. It gives the source a density."""
     target_noise: float = Field(0, ge=0)
@@ -261,7 +270,9 @@ class DecoderSpec(Spec):
     samples: int = Field(1, gt=0)
     """Pictures for each caption."""
     seed: int = Field(0, ge=0, le=2**32)
-    """Of the first picture's noise. Each later one takes the next."""
+    """Of a stochastic map's draws, and of the first picture's noise. Each later picture takes the next."""
+    variety: float = Field(1, ge=0, le=1)
+    """For a stochastic map: from 0, the most faithful to the caption, to 1, as varied as real images are."""
     half: bool = True
     """Run in fp16 on a GPU."""
     batch: int | None = Field(None, gt=0)
@@ -278,8 +289,8 @@ class EvaluateSpec(Spec):
 
 
 class PairedEvaluateSpec(EvaluateSpec):
-    prior_steps: int = Field(100, gt=0)
-    """Updates of each of the two paired priors."""
+    prior_steps: int = Field(400, gt=0)
+    """Updates of the paired prior, if the shards keep pairs."""
     sweep: bool = False
     """Score each unpaired baseline over a range of its setting too."""
     text_emb: Url | None = None
@@ -362,6 +373,10 @@ class ArrayDataSpec(VectorDataSpec):
     """The source's coordinates, by name or by place: `lat,lon` or `1,3-5`. By default, its numbers other than ids."""
     target_columns: Columns | None = None
     """The same for the target, in the order that matches the source's."""
+    source_pairs: Annotated[Url | None, WrapValidator(_or_given)] = None
+    """With `epsilon`: a table of source rows whose true partners are known."""
+    target_pairs: Annotated[Url | None, WrapValidator(_or_given)] = None
+    """Those partners, row by row."""
     most_rows: int | None = Field(None, ge=100)
     """For a Python iterable: where to stop reading it. Unset, one without a length is taken for endless at 2²¹ rows."""
 

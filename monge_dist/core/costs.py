@@ -59,6 +59,10 @@ def shadow(x: Tensor, y: Tensor) -> Tensor:
     return quadratic(x[:, : y.shape[1]], y)
 
 
+def _all_geodesics(x: Tensor, y: Tensor, damping: float) -> Tensor:
+    return (damping * _directions(x) @ _directions(y).T).clamp(-1, 1).acos()
+
+
 def straight_line(x: Tensor, y: Tensor, t: float) -> Tensor:
     return torch.lerp(x, y, t)
 
@@ -89,6 +93,7 @@ class Cost:
     on_sphere = False
     geodesics: Geodesics | None = None
     is_quadratic = False  # between the projected points, up to a constant
+    _pairwise: RowFunction | None = None  # faster than the default
     named: CostSpec | None = None  # as a recipe spells it
 
     def __init__(
@@ -122,6 +127,8 @@ class Cost:
 
     def pairwise(self, x: Tensor, y: Tensor) -> Tensor:
         """c(xᵢ, yⱼ): [B, n], [M, m] → [B, M]."""
+        if self._pairwise:
+            return self._pairwise(x, y)
         pieces = x.split(max(1, _PAIRWISE_VALUES // y.numel()))
         return torch.cat([self(p.repeat_interleave(len(y), 0), y.repeat(len(p), 1)) for p in pieces]).view(-1, len(y))
 
@@ -135,6 +142,7 @@ class Cost:
             return self
         cost = Cost(partial(_between_directions, self), on_sphere=True, geodesics=self.geodesics and great_circle)
         cost.named, cost.is_quadratic = self.spec, self.is_quadratic
+        cost._pairwise = partial(_between_directions, self.pairwise)
         return cost
 
     def within(self, x_bounds: Tensor, y_bounds: Tensor, x: Tensor, y: Tensor) -> "Cost":
@@ -148,6 +156,7 @@ class Cost:
 
         cost = Cost(bounded, geodesics=self.geodesics)
         cost.named = self.spec
+        cost._pairwise = lambda x, y: self.pairwise(x.clamp(*x_bounds.to(x)), y.clamp(*y_bounds.to(y)))
         return cost
 
     def quadratic_unit(self, x: Tensor, y: Tensor) -> float | None:
@@ -243,4 +252,5 @@ def _builtin(spec: CostSpec) -> Cost:
     function, geodesics = costs[spec.name]
     cost = Cost(function, on_sphere=geodesics is great_circle, geodesics=geodesics)
     cost.named, cost.is_quadratic = spec, function in (quadratic, cosine)
+    cost._pairwise = partial(_all_geodesics, damping=spec.damping) if spec.name == "geodesic" else None
     return cost

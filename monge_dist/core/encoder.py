@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class Encoder(Protocol):
     device: "torch.device"
+    temperature: float  # p(image | caption) ∝ exp(cosine / temperature)
 
     def tokenize(self, captions: Sequence[str]) -> tuple[Ragged, int]:
         """The ids, [tokens, 1] with no padding, and how many captions fill the context."""

@@ -1,5 +1,7 @@
 """Random numbers that are a function of a key."""
 
+import hashlib
+
 import numpy as np
 
 
@@ -22,3 +24,15 @@ def vector_hashes(values: np.ndarray) -> np.ndarray:
     )
     factors: np.ndarray = np.random.default_rng(0).integers(2**64, size=(words.shape[1],), dtype=np.uint64)
     return np.einsum("ij,j->i", words, factors).view(np.int64)
+
+
+def content_hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def draw_keys(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """One for each row. Rows with equal hashes are numbered in order, so that a plan can split a repeated point."""
+    order = np.argsort(hashes, kind="stable")
+    repeats = np.empty(len(hashes), np.uint64)
+    repeats[order] = np.arange(len(hashes)) - np.searchsorted(hashes[order], hashes[order])
+    return scrambled(scrambled(hashes, seed) + repeats, 1)

@@ -32,7 +32,7 @@ def cheapest_linear_start(
     def descend(rotation: Tensor) -> tuple[float, Tensor]:
         best, rate = (torch.inf, rotation), 1.0
         for _ in range(_ITERATIONS):
-            value, slopes = _value_and_slopes(cost, z, white @ rotation @ b.T)
+            value, slopes = value_and_slopes(cost, z, white @ rotation @ b.T)
             if value < best[0]:
                 best, direction, rate = (value, rotation), white.T @ slopes @ b, rate * 2
             elif best[0] == torch.inf:
@@ -49,7 +49,7 @@ def cheapest_linear_start(
     rotation = min(map(descend, (aligned, -aligned)), key=lambda found: found[0])[1]
 
     w = white @ rotation @ b.T
-    slopes = _value_and_slopes(cost, z, w)[1]
+    slopes = value_and_slopes(cost, z, w)[1]
     centred = slopes - slopes.mean(dim=0)
     # The symmetric S that brings w · S closest to the slopes solves a Lyapunov equation.
     values, basis = torch.linalg.eigh(w.T @ w)
@@ -63,7 +63,7 @@ def _with_minima(curvature: Tensor, cost: RowFunction, z: Tensor, w: Tensor) -> 
     """Where the cost is flatter than on average, the fit puts w on a maximum of c − f, and the map would run away."""
     values, basis = torch.linalg.eigh(curvature)
     nudges = 0.05 * torch.randn(w.shape, dtype=w.dtype, generator=torch.Generator().manual_seed(0))
-    of_cost = ((_value_and_slopes(cost, z, w + nudges)[1] - _value_and_slopes(cost, z, w)[1]) * nudges).sum(dim=1)
+    of_cost = ((value_and_slopes(cost, z, w + nudges)[1] - value_and_slopes(cost, z, w)[1]) * nudges).sum(dim=1)
     for share in (1, 0.7, 0.5, 0.35, 0.25):
         softer = basis * values.maximum(share * values) @ basis.T
         if (of_cost + (nudges @ softer * nudges).sum(dim=1)).quantile(0.01) > 0:
@@ -73,12 +73,12 @@ def _with_minima(curvature: Tensor, cost: RowFunction, z: Tensor, w: Tensor) -> 
 
 def cost_steepness(cost: RowFunction, z: Tensor, w: Tensor) -> float:
     """How much the gradient at a point changes when another source is sent there. Medians, since it can be singular."""
-    change = _value_and_slopes(cost, z, w)[1] - _value_and_slopes(cost, z.roll(1, 0), w)[1]
+    change = value_and_slopes(cost, z, w)[1] - value_and_slopes(cost, z.roll(1, 0), w)[1]
     sizes = change.square().mean(dim=1).sqrt()
     return float(sizes[sizes > 0].median().nan_to_num(1.0))
 
 
-def _value_and_slopes(cost: RowFunction, z: Tensor, w: Tensor) -> tuple[float, Tensor]:
+def value_and_slopes(cost: RowFunction, z: Tensor, w: Tensor) -> tuple[float, Tensor]:
     w = w.detach().requires_grad_()
     values = cost(z, w)
     slopes = torch.autograd.grad(values.sum(), w)[0].nan_to_num(0, 0, 0)

@@ -20,12 +20,12 @@ from tqdm import tqdm
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.ragged import Rows, row_count, take
-from monge_dist.data.manifest import Manifest
+from monge_dist.data.manifest import FORMAT_VERSION, Manifest, Part
 from monge_dist.data.records import parsing, read_record
 from monge_dist.data.shard_folder import ShardFolder
 from monge_dist.data.shard_writer import ShardWriter
 from monge_dist.data.sources.unit import Tally, Unit
-from monge_dist.data.split import LEFT_OUT, Split
+from monge_dist.data.split import LEFT_OUT, PAIRS, SOURCE, TARGET, Split
 from monge_dist.data.storage import Location
 
 _SECONDS_BETWEEN_LINES = 30  # in a log file
@@ -35,6 +35,10 @@ _TALLY = TypeAdapter(dict[str, int])
 
 class Converter(Protocol):
     """What becomes of the input's rows."""
+
+    @property
+    def temperature(self) -> float | None:
+        """Of the model, once one has run."""
 
     def manifest(self) -> Manifest:
         """An empty one, with the parts in the order source, target, test."""
@@ -46,12 +50,19 @@ class Converter(Protocol):
 
 class Build:
     def __init__(
-        self, units: Sequence[Unit], converter: Converter, folder: Location, held_out: int | None, seed: int
+        self,
+        units: Sequence[Unit],
+        converter: Converter,
+        folder: Location,
+        held_out: int | None,
+        seed: int,
+        pairs: int = 0,
     ) -> None:
         self.units, self.converter, self.folder, self.held_out, self.seed = units, converter, folder, held_out, seed
         self.place, self.makes_folder = ShardFolder(folder), not folder.exists()
         self.replaced = self.place.stored_manifest()
         identity = [[(unit.identity, unit.is_test) for unit in units], converter, held_out, seed, self.replaced]
+        self.pairs, identity = pairs, identity + [pairs] * bool(pairs)
         self.tag = hashlib.sha256(repr(identity).encode()).hexdigest()[:8]
 
     def scan(self, worker: int = 0, workers: int = 1) -> None:
@@ -96,15 +107,25 @@ class Build:
 
     @cached_property
     def split(self) -> Split:
-        def hashes(is_test: bool = False) -> Iterator[np.ndarray]:
-            return (self._scanned(n)[0] for n, unit in enumerate(self.units) if unit.is_test == is_test)
+        given = list(self._hashes(is_test=True))
+        return Split.plan(self._hashes, self.held_out, self.seed, np.concatenate(given, axis=1) if given else None)
 
-        given = list(hashes(is_test=True))
-        return Split.plan(hashes, self.held_out, self.seed, np.concatenate(given, axis=1) if given else None)
+    @cached_property
+    def pair_limit(self) -> int:
+        """It plans the split too, and so refuses what that does."""
+        return self.split.pair_limit(self._hashes, self.pairs) if self.split and self.pairs else 0
+
+    def _hashes(self, is_test: bool = False) -> Iterator[np.ndarray]:
+        return (self._scanned(n)[0] for n, unit in enumerate(self.units) if unit.is_test == is_test)
 
     def _encode_unit(self, number: int, bar: tqdm) -> Manifest:
         (hashes, skipped), manifest = self._scanned(number), self.converter.manifest()
         parts, start = self.split.parts(hashes, self.units[number].is_test), 0
+        is_kept = (
+            np.isin(parts, (SOURCE, TARGET)) & hashes.all(axis=0) & (self.split.pair_places(hashes) < self.pair_limit)
+        )
+        if self.pairs:
+            manifest.format_version, manifest.parts["pairs"] = FORMAT_VERSION, Part()
         changed: Tally = Counter()
         cause = "held-out sample lacks a side" if self.units[number].is_test else "repeats a held-out caption or image"
         skipped[cause] += int((parts == LEFT_OUT).sum())
@@ -115,16 +136,19 @@ class Build:
         with ShardWriter(self.folder, f"{self.tag}-{number:06d}", manifest) as writer, ThreadPoolExecutor(1) as pool:
             writing = pool.submit(lambda: None)  # one chunk is written while the next is made
             for rows in self._chunks(number, Counter()):
-                chosen, start = parts[start : start + row_count(rows)], start + row_count(rows)
+                chunk, start = slice(start, start + row_count(rows)), start + row_count(rows)
                 for part, name in enumerate(manifest.parts):
-                    if len(own := np.flatnonzero(chosen == part)):
-                        for converted in self.converter.convert(part, take(rows, own), skipped, changed):
+                    # A kept pair also serves one side, and is counted there.
+                    tallies = (Tally(), Tally()) if part == PAIRS else (skipped, changed)
+                    if len(own := np.flatnonzero(is_kept[chunk] if part == PAIRS else parts[chunk] == part)):
+                        for converted in self.converter.convert(part, take(rows, own), *tallies):
                             writing.result()
                             writing = pool.submit(writer.add, name, converted)
-                            bar.update(row_count(converted))
+                            bar.update(row_count(converted) * (part != PAIRS))
             writing.result()
             if start != len(parts):
                 raise MongeError(f"the input changed during the build: {self.units[number].identity}")
+        manifest.temperature = self.converter.temperature
         manifest.skipped, manifest.changed = dict(+skipped), dict(+changed)
         return manifest
 

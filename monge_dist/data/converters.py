@@ -42,13 +42,17 @@ class ClipConverter:
     def encoder(self) -> Encoder:
         return self.load_encoder()
 
+    @property
+    def temperature(self) -> float | None:
+        return self.encoder.temperature if "encoder" in vars(self) else None
+
     def manifest(self) -> Manifest:
         return empty_manifest(self.clip)
 
     def convert(self, part: int, rows: Rows, skipped: Tally, changed: Tally) -> Iterator[Rows]:
         if not self.is_checked and "caption" in rows and {"text", "image"} & rows.keys():
             self._check_stored(take(rows, np.flatnonzero(np.asarray(rows["caption"]) != "")[:_CHECKED_ROWS]))
-        unused = {SOURCE: IMAGE_SIDE, TARGET: TEXT_SIDE, TEST: ()}[part]
+        unused = {SOURCE: IMAGE_SIDE, TARGET: TEXT_SIDE}.get(part, ())
         rows = {name: column for name, column in rows.items() if name not in unused}
         for piece in self._with_images(rows, part == TEST, skipped) if "photo" in rows else [rows]:
             yield self._with_text(piece, skipped, changed) if "caption" in piece else piece
@@ -111,6 +115,7 @@ class PixelConverter:
 
     side: int
     grey: bool
+    temperature = None
 
     def manifest(self) -> Manifest:
         return empty_manifest(None, PIXEL_PARTS, pixels=(1 if self.grey else 3, self.side, self.side))

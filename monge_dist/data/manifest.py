@@ -13,10 +13,10 @@ from monge_dist.config.errors import MongeError
 from monge_dist.data.records import read_record
 from monge_dist.data.storage import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # of a set that keeps pairs. Any other has version 2, which earlier releases read
 MANIFEST_NAME = "manifest.json"
 
-PartName = Literal["text", "image", "source", "target", "test"]
+PartName = Literal["text", "image", "source", "target", "test", "pairs"]
 CLIP_PARTS: tuple[PartName, ...] = ("text", "image", "test")
 PIXEL_PARTS: tuple[PartName, ...] = ("source", "target", "test")
 
@@ -47,13 +47,14 @@ class Part(BaseModel):
 
 
 class Manifest(BaseModel, serialize_by_alias=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 2
     clip: ClipId | None
     block_rows: _Size
     dims: dict[str, _Size] = Field(alias="widths")
     norms: dict[str, float]
     parts: dict[PartName, Part]
     pixels: tuple[_Size, _Size, _Size] | None = None  # channels, height and width, in a set of images
+    temperature: float | None = Field(None, gt=0, allow_inf_nan=False)  # of the CLIP model, if the build ran it
     skipped: dict[str, int] = {}
     changed: dict[str, int] = {}
 
@@ -66,7 +67,7 @@ class Manifest(BaseModel, serialize_by_alias=True):
             for field, dim in piece.dims.items():
                 whole.note_dim(field, dim)
             for name, part in piece.parts.items():
-                own = whole.parts[name]
+                own = whole.parts.setdefault(name, Part())
                 if name in piece.norms:
                     share = part.rows / (part.rows + own.rows)
                     whole.norms[name] = (1 - share) * whole.norms.get(name, 0) + share * piece.norms[name]
@@ -75,6 +76,7 @@ class Manifest(BaseModel, serialize_by_alias=True):
                         whole.changed[f"{field} is left out of the part {name}, since only some inputs have it"] = 1
                     own.fields = [field for field in own.fields or part.fields if field in part.fields]
                     own.shards += part.shards
+            whole.temperature = whole.temperature or piece.temperature
             whole.skipped = dict(Counter(whole.skipped) + Counter(piece.skipped))
             whole.changed = dict(Counter(whole.changed) + Counter(piece.changed))
         return whole
@@ -87,6 +89,10 @@ class Manifest(BaseModel, serialize_by_alias=True):
     def shards(self) -> list[Shard]:
         return [shard for part in self.parts.values() for shard in part.shards]
 
+    @property
+    def kept_pairs(self) -> int:
+        return self.parts["pairs"].rows if "pairs" in self.parts else 0
+
     @field_validator("format_version")
     @classmethod
     def _is_known(cls, version: int) -> int:
@@ -96,12 +102,12 @@ class Manifest(BaseModel, serialize_by_alias=True):
 
     @model_validator(mode="after")
     def _parts_are_described(self) -> Self:
-        if sorted(self.parts) != sorted(names := PIXEL_PARTS if self.pixels else CLIP_PARTS):
+        if self.parts.keys() - {"pairs"} != set(names := PIXEL_PARTS if self.pixels else CLIP_PARTS):
             raise ValueError(f"its parts are not {', '.join(names)}")
         for name, part in self.parts.items():
-            needed = {"pixels"} if self.pixels else {"text", "image"} if name == "test" else {name}
+            needed = {"pixels"} if self.pixels else {"text", "image"} if name in ("test", "pairs") else {name}
             dims = _NUMERIC_FIELDS.intersection(part.fields)
-            has_norm = self.pixels or name == "test" or name in self.norms
+            has_norm = self.pixels or name in ("test", "pairs") or name in self.norms
             if part.shards and not (needed <= set(part.fields) and dims <= self.dims.keys() and has_norm):
                 raise ValueError(f"the part {name} lacks a field, a dimension or its norm")
         return self

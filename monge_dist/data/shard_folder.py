@@ -13,7 +13,9 @@ from monge_dist.data.ownership import Ledger
 from monge_dist.data.records import Damaged
 from monge_dist.data.storage import Location, final_name
 
-_OF_A_BUILD = re.compile(r"(text|image|source|target|test|unit)-([0-9a-f]{8})-\d{6,}(?:-\d{3,})?\.(tar|scan|done)")
+_OF_A_BUILD = re.compile(
+    r"(text|image|source|target|test|pairs|unit)-([0-9a-f]{8})-\d{6,}(?:-\d{3,})?\.(tar|scan|done)"
+)
 _NPY_MAGIC = b"\x93NUMPY"
 
 

@@ -10,7 +10,7 @@ from monge_dist.config.specs import StreamedDataSpec
 from monge_dist.core.damage import DamagedShard
 from monge_dist.core.ragged import Rows
 from monge_dist.data.gathering import OpenBlock
-from monge_dist.data.manifest import Manifest, PartName
+from monge_dist.data.manifest import Manifest, Part, PartName
 from monge_dist.data.shard_reader import PartReader, ShardSet
 from monge_dist.data.stream import Blocks
 
@@ -52,8 +52,8 @@ class MixedShardSet(ShardSet):
 
     def part(self, name: PartName, fields: Sequence[str] | None = None) -> Blocks:
         fields = self.manifest.parts[name].fields if fields is None else fields
-        having = [n for n, shards in enumerate(self.sets) if shards.manifest.parts[name].rows]
-        weights = [self.weights[n] for n in having] if self.weights and name != "test" else None
+        having = [n for n, shards in enumerate(self.sets) if shards.manifest.parts.get(name, Part()).rows]
+        weights = [self.weights[n] for n in having] if self.weights and name not in ("test", "pairs") else None
         return _MixedPart([PartReader(self.sets[n], name, fields) for n in having], weights)
 
     def missing_shards(self) -> list[DamagedShard]:

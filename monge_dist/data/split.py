@@ -4,7 +4,6 @@ The plan is made in a few passes over the rows' hashes, and its size does not gr
 shares its caption or its image with a training row, and no image serves on both training sides.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,10 +12,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from monge_dist.config.errors import MongeError
-from monge_dist.core.hashing import scrambled, vector_hashes
+from monge_dist.core.hashing import content_hash, scrambled, vector_hashes
 from monge_dist.core.ragged import Rows, row_count
 
-SOURCE, TARGET, TEST, LEFT_OUT = 0, 1, 2, -1
+SOURCE, TARGET, TEST, PAIRS, LEFT_OUT = 0, 1, 2, 3, -1
 MOST_HELD_OUT_BY_DEFAULT = 10_000
 _LEAST_CANDIDATES = 100_000
 _HISTOGRAM_SHIFT = np.uint64(44)
@@ -38,10 +37,6 @@ def row_hashes(rows: Rows) -> np.ndarray:
     elif "image" in rows:
         hashes[1] = vector_hashes(np.asarray(rows["image"]))
     return hashes
-
-
-def content_hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
 
 @dataclass(frozen=True)
@@ -80,6 +75,20 @@ class Split:
         parts = np.where((captions != 0) & (gives_caption | ~paired), SOURCE, TARGET)
         repeats = _among(captions, self.test[0]) | _among(images, self.test[1])
         return np.where(repeats, np.where(paired & self.is_drawn, TEST, LEFT_OUT), parts)
+
+    def pair_limit(self, hashes: Hashes, count: int) -> int:
+        """Below which `pair_places` lie the most training pairs that are no more than `count`."""
+        counts = np.zeros(2**22, np.int64)
+        for chunk in _pairs(hashes):
+            np.add.at(counts, self.pair_places(chunk[:, np.isin(self.parts(chunk), (SOURCE, TARGET))]), 1)
+        if not counts.any():
+            raise MongeError("--pairs needs images with captions, besides those that are held out")
+        return int(np.searchsorted(np.cumsum(counts), count, side="right"))
+
+    def pair_places(self, hashes: np.ndarray) -> np.ndarray:
+        return (scrambled(scrambled(hashes[0], self.seed) + hashes[1].astype(np.uint64), 0) >> np.uint64(42)).astype(
+            int
+        )
 
     def _places(self, images: np.ndarray) -> np.ndarray:
         return (scrambled(images, 2 * self.seed) >> _HISTOGRAM_SHIFT).astype(np.int64)

@@ -86,6 +86,10 @@ class BatchShare:
     def columns(self) -> range:
         return range(self.batch * self.rank // self.ranks, self.batch * (self.rank + 1) // self.ranks)
 
+    def cuts(self, rows: int) -> list[slice]:
+        """Of so many rows into the pieces."""
+        return [slice(*ends) for ends in pairwise(rows * piece // self.pieces for piece in range(self.pieces + 1))]
+
 
 class BlockStream:
     """`prepare` turns rows into arrays on the host, and `finish` those into a batch once they are on the device.
@@ -119,9 +123,7 @@ class BlockStream:
     def draw(self, batches: int = 1) -> list[Any]:
         rows = concatenate(list(islice(self.batches, batches)))
         self.consumed += batches * self.batch
-        count, pieces = row_count(rows), self.share.pieces
-        bounds = pairwise(count * piece // pieces for piece in range(pieces + 1))
-        return [self.prepare(take(rows, slice(start, end))) for start, end in bounds]
+        return [self.prepare(take(rows, piece)) for piece in self.share.cuts(row_count(rows))]
 
     def state_dict(self) -> dict[str, Any]:
         return {"consumed": self.consumed, "order": VERSION}

@@ -16,11 +16,11 @@ from monge_dist.config.errors import MongeError
 from monge_dist.core.damage import SkipBudget
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.layout import HostArrays
+from monge_dist.core.noise import PositionNoise
 from monge_dist.core.points import Points, vectors, with_vectors
 from monge_dist.core.protocols import RowFunction, Stream
 from monge_dist.core.ragged import Rows
 from monge_dist.data.batches import transfer
-from monge_dist.data.noise import PositionNoise
 from monge_dist.data.stream import BatchShare, Blocks, BlockStream
 from monge_dist.data.tables import require_directions
 

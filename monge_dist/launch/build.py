@@ -41,7 +41,7 @@ def plan_build(spec: BuildSpec, out: str, overwrite: bool = False, show: Show | 
     converter: Converter = PixelConverter(spec.pixels, spec.grey) if spec.pixels else _clip_converter(spec, glimpse)
     if show and not spec.pixels:
         show(glimpse)
-    return Build(units, converter, folder, spec.held_out, spec.seed)
+    return Build(units, converter, folder, spec.held_out, spec.seed, spec.pairs)
 
 
 def build(
@@ -60,7 +60,7 @@ def build(
 
     try:
         run("scan")
-        planned.split  # noqa: B018
+        planned.pair_limit  # noqa: B018
     except MongeError:
         if not planned.has_encoded:
             planned.discard()

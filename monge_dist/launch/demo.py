@@ -20,7 +20,7 @@ def draw_held_out_captions(folder: RunFolder) -> tuple[list[Path], int]:
     pairs = concatenate(list(shards.part("test").blocks()))
     captions = list(pairs["caption"])  # type: ignore[arg-type]
     pictures = picture_source(recipe.decoder, shards, device)
-    mapped = transport.caption_reader(shards).map(transport, [pairs])
+    mapped = transport.caption_reader(shards).map(transport.drawing(seed=0), [pairs])
     paths = picture_paths(folder.path / "pictures", captions, pictures.label)
     folder.claim("pictures")
     paths[0].parent.mkdir(exist_ok=True)

@@ -19,7 +19,10 @@ _GOT_WORSE = "training only made the map worse"
 
 def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Trainer | None) -> None:
     (networks, step), last = (trainer.result(), trainer.step) if trainer else ((None, 0), 0)
-    outcome, solver = validator.conclude(networks), validator.solver  # it may refuse the map
+    solver = validator.solver
+    if networks:
+        solver.complete(networks)
+    outcome = validator.conclude(networks)  # it may refuse the map
     description, notes = solver.description, [trainer.gave_up] if trainer and trainer.gave_up else []
     if outcome.form:
         description = description.model_copy(

@@ -37,7 +37,14 @@ Side = tuple[Any, Any]
 
 
 def plan_fit(
-    source: Side, target: Side, cost: Any, settings: Mapping[str, Any], out: str, started: float, is_quiet: bool = False
+    source: Side,
+    target: Side,
+    cost: Any,
+    settings: Mapping[str, Any],
+    out: str,
+    started: float,
+    is_quiet: bool = False,
+    pairs: Any = None,
 ) -> tuple[RunPlan, "Problem"]:
     """What was read is printed; if `is_quiet`, only where something is left out."""
     stated: dict[str, Any] = {"task": "arrays"}
@@ -47,6 +54,8 @@ def plan_fit(
         given = source[0]
         source, target, cost = (given.source, None), (given.target, None), given.cost
         stated |= {"train.seed": given.seed, "data.held_out": given.held_out}
+        stated |= {"epsilon": given.epsilon} if given.epsilon else {}
+        pairs = given.pairs if pairs is None else pairs
     if getattr(cost, "is_builtin", False):
         stated |= {"cost": cost.named.model_dump()}
     elif cost is not None:
@@ -55,16 +64,20 @@ def plan_fit(
         # Only their names, since the ranks get the problem itself.
         named = {f"data.{role}": spelled(data), f"data.{role}_weights": spelled(weights)}
         stated |= {key: "".join(name) for key, name in named.items() if name is not None}
+    if pairs is not None:
+        stated |= dict.fromkeys(("data.source_pairs", "data.target_pairs"), "".join(spelled(pairs)))
     stated = trust.asked(dict(flatten(stated)) | dict(flatten(settings)))
     if as_listed(str(stated.get("objective")), ["likelihood"]) == "likelihood":
         stated.setdefault("map.kind", "cmgn")
+    if "epsilon" in stated:
+        stated.setdefault("objective", "entropic")
     # Parsed once without the defaults, so that a mistyped key is refused before the data are read.
     asked = parse(ArraysRecipe, override({}, stated))
 
     from monge_dist.apps.arrays.training import open_problem
 
     with usable_gpus(asked.engine.device):
-        problem = open_problem(asked, source, target)
+        problem = open_problem(asked, source, target, pairs=pairs)
     if is_main_process() and (not is_quiet or any(side.notes for side in problem.sides)):
         print(problem.account, flush=True)
 
@@ -101,6 +114,9 @@ def _of_init(asked: ArraysRecipe) -> dict[str, Any]:
     if about.closed_form:
         return {}
     keys = {"map": shape_of(about.network), "potential": shape_of(about.potential) if about.potential else {}}
+    if stochastic := about.stochastic:
+        keys["potential"] = shape_of(stochastic.potential) if stochastic.potential else {}
+        return dict(flatten(keys)) | {"bank": stochastic.bank, "mixture": stochastic.shape.components}
     is_monotone = about.network.kind in MONOTONE_KINDS
     objective = "saddle" if about.potential or not about.canonical else "likelihood" if is_monotone else "two_way"
     return dict(flatten(keys)) | {"objective": objective}

@@ -38,8 +38,11 @@ def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: M
         if spec.name
         else NearestPictures(open_encodings(recipe, folder))
     )
-    repeated = [caption for caption in captions for _ in range(spec.samples if spec.name else 1)]
-    embeddings = transport(repeated)
+    if spec.variety != 1 and not transport.epsilon:
+        raise MongeError(f"{folder.path} is deterministic, so it has no variety to set; see the recipe `prior`")
+    samples = spec.samples if spec.name or transport.epsilon else 1
+    repeated = [caption for caption in captions for _ in range(samples)]
+    embeddings = transport.sample(list(captions), samples, spec.seed, spec.variety).flatten(0, 1)
 
     out.mkdir(parents=True, exist_ok=True)
     taken = [int(number) for file in out.glob("*-*.png") if (number := file.name.partition("-")[0]).isdecimal()]

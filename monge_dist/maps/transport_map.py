@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +18,13 @@ from monge_dist.core.costs import Cost, Geodesics, great_circle, straight_line
 from monge_dist.core.points import Captions, Points, vectors
 from monge_dist.data.storage import Location
 from monge_dist.maps.columns import Columns, as_captions, like
+from monge_dist.maps.draws import Draws, caption_hashes
 from monge_dist.maps.saved import SavedMap
 from monge_dist.nn.building import build_map, build_potential
 from monge_dist.nn.canonical import CanonicalMap, TwoWayMap
 from monge_dist.nn.closed_forms import ClosedForm, restore_form
 from monge_dist.nn.column_rules import ColumnRules
+from monge_dist.nn.stochastic import StochasticMap, row_hashes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,6 +46,7 @@ class TransportMap(nn.Module):
     """
 
     is_backwards = False
+    draws = Draws()
 
     def __init__(self, saved: SavedMap, cost: Cost | None = None) -> None:
         super().__init__()
@@ -75,11 +79,33 @@ class TransportMap(nn.Module):
     def device(self) -> torch.device:
         return next(chain(self.network.parameters(), self.network.buffers())).device
 
+    @property
+    def epsilon(self) -> float | None:
+        """That of a stochastic map, and otherwise None."""
+        return self.description.stochastic.epsilon if self.description.stochastic else None
+
     def forward(self, x: Any, *known: Tensor) -> Any:
-        """T(x): [B, n] → [B, m]. A text-to-image map also takes captions, and an inpainting map `T(images, known)`."""
+        """T(x): [B, n] → [B, m]. A text-to-image map also takes captions, and an inpainting map `T(images, known)`.
+
+        A stochastic map gives one draw, from torch's global generator.
+        """
         if known:
             return self.network(x, *known)
+        if self.epsilon and not self.call:
+            return self._drawn(x, self.draws, is_flat=True)
         return self._on_rows(self.call or self._map, x, self.source_columns, self.target_columns)
+
+    def sample(self, x: Any, n: int = 1, seed: int | None = None, variety: float = 1) -> Tensor:
+        """n draws from the plan for each row: [B, dim] → [B, n, dim], as a tensor. A deterministic map repeats T(x).
+
+        With a `seed`, a row's draws do not depend on the other rows, except that equal rows get different ones. A lower
+        `variety`, down to 0, makes them more alike and more faithful to x, and keeps the target's covariance.
+        """
+        return self._drawn(x, Draws(n, seed, variety), is_flat=False)
+
+    def mean(self, x: Any) -> Any:
+        """E[y | x]: [B, n] → [B, m]. On the sphere it is that direction, at the target's mean length."""
+        return self._on_rows(self._mean, x, self.source_columns, self.target_columns)
 
     def inverse(self, y: Any) -> Any:
         """The x with T(x) = y: [B, m] → [B, n]. Closed forms, the two-way solver and monotone networks have one."""
@@ -135,6 +161,7 @@ class TransportMap(nn.Module):
             for dim, names in ((about.source_dim, about.source_names), (about.target_dim, about.target_names))
         ]
         cost = f", under the cost {about.cost.name}" if about.cost else ""
+        cost += f", with epsilon {self.epsilon:g}" if self.epsilon else ""
         lines = [f"TransportMap from {sides[0]} to {sides[1]}{cost}"]
         network = f"network: {about.network.kind}, {weights:,} weights, from step {self.saved.step}"
         lines += [f"  closed form: {self.report['winner']}" if about.closed_form else f"  {network}"]
@@ -160,6 +187,8 @@ class TransportMap(nn.Module):
 
     def potential_function(self) -> Callable[[Tensor], Tensor]:
         network, own = self.network, self.potential_network
+        if self.epsilon:
+            raise MongeError("a stochastic map has no potential that its outputs attain")
         if isinstance(network, TwoWayMap):
             return lambda y: network.potential(y, network.canonical_potential)
         if isinstance(network, ClosedForm):
@@ -215,12 +244,63 @@ class TransportMap(nn.Module):
             view.call = self.interpolation(t)
         return view
 
+    def drawing(self, n: int = 1, seed: int | None = None, variety: float = 1) -> "TransportMap":
+        """The same module, whose call gives `sample`'s draws as rows [B · n, m]."""
+        view = copy(self)
+        view.draws = Draws(n, seed, variety)
+        return view
+
+    def averaging(self) -> "TransportMap":
+        """The same module, whose call gives `mean`."""
+        view = copy(self)
+        view.call = self._mean
+        return view
+
     def as_saved(self) -> SavedMap:
         weights = {name: network.state_dict() for name, network in self._networks().items()}
         return replace(self.saved, weights=self.saved.weights | weights)
 
     def _map(self, x: Any) -> Tensor:
         return self.rules(self.network(self.rules.tame(x))) if self.rules else self.network(x)
+
+    def _mean(self, x: Any) -> Tensor:
+        if not isinstance(self.network, StochasticMap):
+            return self._map(x)
+        if not self.rules:
+            return self.network.mean(x)
+        return (mean := self.network.mean(self.rules.tame(x))).clamp(*self.rules.bounds.to(mean))
+
+    def _sample(self, x: Any, keys: np.ndarray, variety: float) -> Tensor:
+        if not isinstance(self.network, StochasticMap):
+            return self._map(x)[:, None].repeat(1, keys.shape[1], 1)
+        found = self.network.sample(self.rules.tame(x) if self.rules else x, keys, variety)
+        return self.rules(found) if self.rules else found
+
+    def _drawn(self, given: Any, draws: Draws, is_flat: bool) -> Any:
+        """[B, n, m]; or if `is_flat`, as `forward` gives rows."""
+        captions = None if isinstance(given, Captions) else as_captions(given)
+        if captions:  # by their text, since their embeddings round differently in another batch
+            sample = draws.in_turn(self._sample, caption_hashes(captions))
+            found, names, shape = (
+                self._on_captions(sample, captions),
+                None,
+                [len(captions)] * (not isinstance(given, str)),
+            )
+        elif isinstance(given, Captions):
+            found = draws.in_turn(self._sample, row_hashes(given.pooled))(given)
+            names, shape = None, [len(found)]
+        else:
+            x, names = self.source_columns.read(given)
+            is_numbers = x.dim() == 1 and self.source_columns.dim == 1
+            x = (x[:, None] if is_numbers else x).to(self.device)
+            shape, x = list(x.shape[:-1]), x.reshape(-1, *x.shape[-1:])
+            sample, size = draws.in_turn(self._sample, row_hashes(x)), _PIECE_ROWS.get(x.device.type, len(x))
+            found = torch.cat(list(map(sample, x.split(max(1, size // draws.n)))))
+            found = found.squeeze(2) if is_numbers and is_flat else found
+        if not is_flat:
+            return found.reshape(*shape, *found.shape[1:])
+        names = self.target_columns.names or (names if self.source_columns.dim == self.target_columns.dim else None)
+        return like(given, found.reshape(*shape, *found.shape[2:]), names) if draws.n == 1 else found.flatten(0, 1)
 
     def _networks(self) -> dict[str, nn.Module]:
         return {"map": self.network} | ({} if self.potential_network is None else {"potential": self.potential_network})

@@ -40,6 +40,19 @@ def cosine_histograms(cosines: Mapping[str, Mapping[str, np.ndarray]]) -> Image.
     return rendered(figure)
 
 
+def against_variety(scores: Mapping[float, Scores]) -> Image.Image:
+    """Each score against the distance between two draws for one caption."""
+    names = [name for name in ("recall_at_1", "content", "cosine", "energy_score") if name in scores[1]]
+    figure, spreads = new_figure(10, 2.9), [own["spread"].value for own in scores.values()]
+    for panel, name in zip(figure.subplots(1, len(names)), names, strict=True):
+        values, margins = zip(*(own[name] for own in scores.values()), strict=True)
+        panel.errorbar(spreads, values, margins, marker="o")
+        for variety, place in zip(scores, zip(spreads, values, strict=True), strict=True):
+            panel.annotate(f"{variety:g}", place, (4, 4), textcoords="offset points", fontsize="small")
+        panel.set(title=name.replace("_", " "), xlabel="spread of the draws")
+    return rendered(figure)
+
+
 def cosine_against_energy(curves: Mapping[str, Sequence[Scores]]) -> Image.Image:
     figure = new_figure(7, 4.2)
     panel = figure.subplots()

@@ -38,7 +38,7 @@ class PairedScorer:
     def _ranks(self, queries: Tensor) -> Tensor:
         """How many of all the images are nearer to each query than its own."""
         ranks = []
-        for start, piece in _pieces(queries, self.candidates):
+        for start, piece in pieces(queries, self.candidates):
             cosines, own = piece @ self.candidates.T, self.owners[self.sample[start : start + len(piece)]]
             ranks.append((cosines > cosines.gather(1, own[:, None])).sum(dim=1))
         return torch.cat(ranks)
@@ -47,7 +47,7 @@ class PairedScorer:
         """Precision and coverage as Naeem et al. (2020) define them. The energy distance leaves out i = j."""
         across, is_covered = a.new_zeros(len(a), dtype=torch.float64), a.new_zeros(len(b), dtype=torch.bool)
         is_realistic = []
-        for start, piece in _pieces(a, b):
+        for start, piece in pieces(a, b):
             distances = torch.cdist(piece, b)
             inside = distances <= self.radii
             is_realistic.append(inside.any(dim=1))
@@ -67,7 +67,7 @@ class PairedScorer:
 def nearest(queries: Tensor, candidates: Tensor) -> Tensor:
     """For each query, the candidate with the highest cosine."""
     candidates = functional.normalize(candidates, dim=-1)
-    return torch.cat([(piece @ candidates.T).argmax(dim=1) for _, piece in _pieces(queries, candidates)])
+    return torch.cat([(piece @ candidates.T).argmax(dim=1) for _, piece in pieces(queries, candidates)])
 
 
 def sliced_wasserstein(a: Tensor, b: Tensor, directions: int = 256) -> float:
@@ -79,12 +79,12 @@ def sliced_wasserstein(a: Tensor, b: Tensor, directions: int = 256) -> float:
 
 
 def _distances(a: Tensor, b: Tensor) -> Iterator[Tensor]:
-    for start, piece in _pieces(a, b):
+    for start, piece in pieces(a, b):
         distances = torch.cdist(piece, b)
         distances.diagonal(start).zero_()
         yield distances
 
 
-def _pieces(rows: Tensor, against: Tensor) -> Iterator[tuple[int, Tensor]]:
+def pieces(rows: Tensor, against: Tensor) -> Iterator[tuple[int, Tensor]]:
     size = max(64, _PIECE_ENTRIES // len(against))
     return ((start, rows[start : start + size]) for start in range(0, len(rows), size))

@@ -1,6 +1,7 @@
 """From a description to a module."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, model_validator
@@ -15,6 +16,7 @@ from monge_dist.nn.layers import SkipNetwork, Waves, gated_network, mlp
 from monge_dist.nn.monotone import CascadedMGN, ModularMGN, MonotoneNetwork
 from monge_dist.nn.own import OwnNetwork
 from monge_dist.nn.standard import StandardMap, StandardPotential
+from monge_dist.nn.stochastic import MixtureShape, StochasticMap
 
 if TYPE_CHECKING:
     from monge_dist.nn.globe import GlobeMap
@@ -32,6 +34,13 @@ class Canonical(BaseModel, frozen=True):
     groups: list[ScaleGroup]
 
 
+class Stochastic(BaseModel, frozen=True):
+    epsilon: float
+    shape: MixtureShape
+    bank: int  # target rows in each update, or 0
+    potential: NetworkSpec | None  # a bank's is part of the map, since one loss trains both
+
+
 class MapDescription(BaseModel, frozen=True):
     """All that an exported map needs besides its weights."""
 
@@ -43,6 +52,7 @@ class MapDescription(BaseModel, frozen=True):
     target_dim: int
     on_sphere: bool
     canonical: Canonical | None = None
+    stochastic: Stochastic | None = None
     closed_form: Literal["linear", "dilation", "sorting", "copula", "entropic"] | None = None  # if no `network`
     token_dim: int | None = None
     clip: ClipId | None = None
@@ -80,6 +90,8 @@ def build_map(description: MapDescription) -> nn.Module:
     if description.task == "inpainting" and description.shape:
         spec = description.network
         return OwnInpainter(spec.kind, description.shape) if ":" in spec.kind else Inpainter(spec, description.shape[0])
+    if description.stochastic:
+        return build_stochastic_map(description, description.stochastic)
     return build_canonical_map(description) if description.canonical else build_standard_map(description)
 
 
@@ -98,14 +110,23 @@ def build_globe_map(description: MapDescription) -> "GlobeMap":
 
 
 def build_standard_map(description: MapDescription) -> StandardMap:
-    spec, inputs, outputs = description.network, description.source_dim, description.target_dim
+    inputs, outputs = description.source_dim, description.target_dim
+    return StandardMap(_network_on_source(description, outputs), inputs, outputs, description.on_sphere)
+
+
+def build_stochastic_map(description: MapDescription, stochastic: Stochastic) -> StochasticMap:
+    dims, spec = (description.source_dim, description.target_dim), stochastic.potential
+    potential = StandardPotential(vector_network(spec, dims[1], 1), dims[1], False) if spec else None
+    build = partial(_network_on_source, description)
+    return StochasticMap(build, dims, stochastic.shape, description.on_sphere, potential)
+
+
+def _network_on_source(description: MapDescription, outputs: int) -> nn.Module:
     if description.token_dim is None:
-        return StandardMap(vector_network(spec, inputs, outputs), inputs, outputs, description.on_sphere)
+        return vector_network(description.network, description.source_dim, outputs)
     from monge_dist.nn.transformer import TokenTransformer  # torch's attention module is slow to import
 
-    return StandardMap(
-        TokenTransformer(spec, description.token_dim, inputs, outputs), inputs, outputs, description.on_sphere
-    )
+    return TokenTransformer(description.network, description.token_dim, description.source_dim, outputs)
 
 
 def build_canonical_map(description: MapDescription) -> CanonicalMap:

@@ -48,7 +48,9 @@ class GradientField(nn.Module):
     divisors: Tensor
     gains: Tensor
 
-    def __init__(self, build: Callable[[int, bool], nn.Module], groups: Sequence[ScaleGroup], sharpness: float = 1) -> None:
+    def __init__(
+        self, build: Callable[[int, bool], nn.Module], groups: Sequence[ScaleGroup], sharpness: float = 1
+    ) -> None:
         super().__init__()
         self.groups, self.gain = groups, _GAIN / sharpness**2  # narrower features bend φ more
         self.networks = nn.ModuleList(build(group.sight, number == 0) for number, group in enumerate(groups))

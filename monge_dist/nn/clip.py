@@ -74,6 +74,7 @@ class ClipEncoder:
             )
             self.tokenizer = open_clip.get_tokenizer(clip.name)
         self.model.eval().requires_grad_(False)
+        self.temperature = float(f"{self.model.logit_scale.neg().exp().item():.3g}")
         blank = self.tokenizer([""])[0]
         self.context, self.padding = len(blank), int(blank[-1])
         # fp16 is what the shards store, and what CLIP was trained in.

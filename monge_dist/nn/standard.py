@@ -13,6 +13,8 @@ from monge_dist.core.gaussian import Gaussian, as_divisor, monge_matrix
 from monge_dist.core.linear_start import LinearStart
 from monge_dist.core.points import Points, vectors, with_vectors
 
+_REACH_MARGIN = 1.2
+
 
 def as_floats(values: Tensor) -> Tensor:
     """fp64 stays, for data whose offset fp32 would swallow. All else becomes fp32."""
@@ -46,6 +48,11 @@ class Standardizer(nn.Module):
         self.mean.copy_(moments.mean)
         self.spread[:] = moments.spread if self.on_sphere else moments.deviations
         self.norm.fill_(norm)
+
+    def moments_of(self, moments: Gaussian) -> Gaussian:
+        """Those that it matches, in standard units."""
+        divisor = as_divisor(self.spread)
+        return Gaussian(0 * moments.mean, moments.covariance / divisor.outer(divisor), moments.rows)
 
     def standardize(self, values: Tensor) -> Tensor:
         if values.shape[-1:] != self.mean.shape:
@@ -100,6 +107,9 @@ class StandardPotential(nn.Module):
         self.register_buffer("slope", torch.zeros(dim))
         self.register_buffer("gain", torch.ones(()))
         self.register_buffer("reach", torch.tensor(torch.inf))
+
+    def fence_in(self, sample: Tensor) -> None:
+        self.reach.fill_(_REACH_MARGIN * self.target.standardize(sample).norm(dim=1).max() + 1)
 
     def forward(self, y: Tensor) -> Tensor:
         w = self.target.standardize(as_floats(y)).to(self.slope)

@@ -35,6 +35,7 @@ class Solver(ABC):
     stream_names: tuple[str, ...] = ("source", "target")
     has_potential = False  # whether the network of that name is a potential for the cost, and so worth exporting
     is_gradient = False  # so that its map, if it fits the target, makes no detours
+    is_stochastic = False  # it solves problems that have an ε, and no others
     is_static = False  # its losses are pure tensor operations, so they can be compiled and replayed
     start: str | None = None  # what the untrained map is, if it is of any use
 
@@ -42,6 +43,8 @@ class Solver(ABC):
         self.problem, self.noise = problem, noise
         self.settings: Any = settings or SolverSettings()
         source, target = problem.sides
+        if self.is_stochastic != bool(problem.epsilon):
+            raise MongeError(f"{type(self).__name__} {'needs an' if self.is_stochastic else 'takes no'} epsilon")
         if (self.settings.map.kind == "transformer") != bool(source.token_dim):
             raise MongeError(f"map.kind=transformer and token encodings go together; see {source.origin}")
         self.description = MapDescription(
@@ -114,8 +117,8 @@ class Solver(ABC):
     def start_from(self, other: MapDescription, weights: Mapping[str, Mapping[str, Tensor]]) -> None:
         self.check_suits(other)
         own = self.description
-        if bool(other.canonical) != bool(own.canonical):
-            raise MongeError("the map of train.init is from another solver; give this run its objective")
+        if (bool(other.canonical), bool(other.stochastic)) != (bool(own.canonical), bool(own.stochastic)):
+            raise MongeError("the map of train.init is from another solver; give this run its objective and epsilon")
         if other.canonical:
             self.description = own.model_copy(update={"canonical": other.canonical})
             self.networks = {name: self.new_map() if name == "map" else self.new_potential() for name in self.networks}
@@ -132,17 +135,25 @@ class Solver(ABC):
         self.start = "the map of train.init"
         self.adapt()
 
+    def complete(self, networks: nn.ModuleDict) -> None:  # noqa: B027
+        """Set what the kept networks need to know of their own outputs."""
+
+    def streams(self, share: BatchShare, device: torch.device) -> dict[str, Any]:
+        """By name, in the order in which `phases` takes them."""
+        return {name: self.side_stream(not number, share, device) for number, name in enumerate(self.stream_names[:2])}
+
+    def side_stream(self, is_source: bool, share: BatchShare, device: torch.device) -> Stream:
+        side = self.problem.sides[not is_source]
+        return side.stream(share, device, self.encoder(is_source), self.blur(is_source, device))
+
     def task(self, validator: "Validator", share: BatchShare, device: torch.device) -> Task:
-        streams = {
-            name: side.stream(share, device, self.encoder(not number), self.blur(not number, device))
-            for number, (name, side) in enumerate(zip(self.stream_names, self.problem.sides, strict=False))
-        }
+        streams = self.streams(share, device)
         source, *others = streams.values()
         if not share.rank:
             validator.begin(self, device)
         return Task(
             self.networks,
-            self.phases(source, others[0] if others else source),
+            self.phases(source, *(others or [source])),
             streams,
             validator.scores(),
             validator.validate,

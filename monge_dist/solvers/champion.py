@@ -64,7 +64,9 @@ class Champion:
         transport_cost, test = float(self.cost(self.x, self.mapped).mean()), two_sample_test(*self.trials[0])
         if why_no_estimate:
             return diagnose(transport_cost, test, None, why_no_estimate)
-        return diagnose(transport_cost, test, Gaps(0, self.estimate.percent / self.contest.percent_for_dual), self.estimate)
+        return diagnose(
+            transport_cost, test, Gaps(0, self.estimate.percent / self.contest.percent_for_dual), self.estimate
+        )
 
 
 def is_notable(before: Tensor, after: Tensor) -> bool:

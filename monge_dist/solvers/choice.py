@@ -6,6 +6,7 @@ from monge_dist.config.trust import import_asked
 from monge_dist.core.costs import Cost
 from monge_dist.solvers.base import Solver
 from monge_dist.solvers.canonical import MonotoneSolver
+from monge_dist.solvers.entropic import EntropicSolver
 from monge_dist.solvers.likelihood import LikelihoodSolver
 from monge_dist.solvers.saddle import GanSolver, SaddleSolver
 from monge_dist.solvers.two_way import TwoWaySolver
@@ -13,6 +14,7 @@ from monge_dist.solvers.two_way import TwoWaySolver
 SOLVERS: dict[str, type[Solver]] = {
     "saddle": SaddleSolver,
     "two_way": TwoWaySolver,
+    "entropic": EntropicSolver,
     "likelihood": LikelihoodSolver,
     "wasserstein_gan": GanSolver,
 }

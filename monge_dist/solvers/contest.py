@@ -186,7 +186,9 @@ class Contest:
         """The error, as a share of the variance, that costs one unit of the dual."""
         fold = self.folds[0]
         x, y = (side.clip(side.rows[:SCORED_ROWS]) for side in (fold.source, fold.target))
-        return 200 / (mean_curvature(fold.cost, x, fold.cost.project(self.champion_on(fold)(x))) * y.var(0).sum()).item()
+        return (
+            200 / (mean_curvature(fold.cost, x, fold.cost.project(self.champion_on(fold)(x))) * y.var(0).sum()).item()
+        )
 
     def admits(self, form: ClosedForm) -> bool:
         """Whether a map that was fitted under some cost is optimal under this one too."""

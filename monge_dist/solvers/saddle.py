@@ -1,25 +1,23 @@
 """max over f, min over T of  L(T, f) = E[c(x, T(x)) − f(T(x))] + E[f(y)]."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from monge_dist.core.gaussian import Gaussian, as_divisor, oracle_shrink
+from monge_dist.core.gaussian import oracle_shrink
 from monge_dist.core.hardware import default_device
 from monge_dist.core.linear_start import LinearStart, cheapest_linear_start
 from monge_dist.core.points import Points, vectors
 from monge_dist.core.protocols import Phase, RowFunction, Stream
 from monge_dist.distributions.base import SAMPLE_ROWS
 from monge_dist.metrics.duality import DualPair
-from monge_dist.nn.standard import Standardizer, StandardMap, cosine_start
+from monge_dist.nn.standard import StandardMap, cosine_start
 from monge_dist.solvers.base import Solver
 
 CLOSED_FORM = "its closed-form start"
 _START_ROWS = 4096
-_REACH_MARGIN = 1.2
 
 
 class SaddleSolver(Solver):
@@ -48,9 +46,7 @@ class SaddleSolver(Solver):
         return {"map": transport, "potential": potential}
 
     def adapt(self) -> None:
-        potential, sample = self.networks["potential"], self.problem.target.sample(SAMPLE_ROWS)
-        standard = potential.target.standardize(self.encoder(False)(sample))
-        potential.reach.fill_(_REACH_MARGIN * standard.norm(dim=1).max() + 1)
+        self.networks["potential"].fence_in(self.encoder(False)(self.problem.target.sample(SAMPLE_ROWS)))
 
     def players(self, networks: Any) -> tuple[nn.Module, Any, RowFunction]:
         """T, f and c, as they act on encoded points."""
@@ -105,13 +101,18 @@ class SaddleSolver(Solver):
         if cost.on_sphere and cost.is_quadratic:
             return cosine_start(source, target, shrink)
         x = self.problem.source.sample(_START_ROWS)
+        moments = units.source.moments_of(source), units.target.moments_of(target)
+        return cheapest_linear_start(standard_cost(cost, units, x.dtype), units.source.standardize(x), *moments, shrink)
 
-        def standard_cost(z: Tensor, w: Tensor) -> Tensor:
-            points = units.source.restore(z.to(x)), units.target.restore(w.to(x))
-            return cost(*(side.to(default_device()) for side in points)).cpu()
 
-        moments = _standard_moments(source, units.source), _standard_moments(target, units.target)
-        return cheapest_linear_start(standard_cost, units.source.standardize(x), *moments, shrink)
+def standard_cost(cost: RowFunction, units: Any, dtype: torch.dtype) -> RowFunction:
+    """On the host, between a map's standard units."""
+
+    def between(z: Tensor, w: Tensor) -> Tensor:
+        points = units.source.restore(z.to(dtype)), units.target.restore(w.to(dtype))
+        return cost(*(side.to(default_device()) for side in points)).cpu()
+
+    return between
 
 
 class GanSolver(SaddleSolver):
@@ -127,8 +128,3 @@ class GanSolver(SaddleSolver):
         critic, between = self.networks["potential"], ((mapped + y) / 2).requires_grad_()
         (slopes,) = torch.autograd.grad(critic(between).sum() / critic.gain, between, create_graph=True)
         return ((slopes * critic.target.spread.to(slopes)).norm(dim=1) - 1).relu().square().float()
-
-
-def _standard_moments(moments: Gaussian, units: Standardizer) -> Gaussian:
-    divisor = as_divisor(units.spread)
-    return replace(moments, mean=0 * moments.mean, covariance=moments.covariance / divisor.outer(divisor))

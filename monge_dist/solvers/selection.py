@@ -42,7 +42,7 @@ class SelectingValidator(Validator):
             self.columns, self.uncut = (source, target), problem.on(x, y).within(source.bounds, target.bounds)
             problem = self.uncut.on(x.clipped(source.fences), y.clipped(target.fences))
         super().__init__(problem)
-        families = [name for name in candidates if name != NETWORK and problem.has_closed_forms]
+        families = [name for name in candidates if name != NETWORK and not problem.epsilon and problem.has_closed_forms]
         self.contest = Contest(self.uncut, self.columns, families)
         self.has_fallback = self.contest.has_entries
         self.allows_atoms = bool(self.columns)
@@ -52,7 +52,7 @@ class SelectingValidator(Validator):
         if not self.chooses_by_mismatch:
             self._start = deepcopy(nn.ModuleDict(solver.networks)).eval()
         if self.has_fallback:
-            self._rival if solver.networks else self.contest.scores  # now, so that a run's time limit allows for it
+            _ = self._rival if solver.networks else self.contest.scores  # now, so that a run's time limit allows for it
 
     def enter(self, form: ClosedForm) -> None:
         """An earlier winner competes again, shifted to these data's means."""

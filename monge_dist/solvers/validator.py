@@ -104,6 +104,8 @@ class Validator:
 
     def why_no_estimate(self, rows: float) -> str | None:
         cost, (source, target) = self.problem.cost, self.problem.sides
+        if self.problem.epsilon:
+            return "it is the distance from the Monge map, and this map draws"
         if cost.spec.name == "masked":
             return "the masked cost does not decide the map"
         if rows < _LEAST_ROWS_TO_ESTIMATE:
@@ -169,7 +171,9 @@ class Validator:
         (x, y), project = self.watched, self.problem.cost.project
         return mismatch_validation(project(self._mapped(transport, x)), project(y))
 
-    def _diagnose_network(self, networks: Any, transport: Callable, is_gradient: bool, sampling: float = 0) -> Diagnosis:
+    def _diagnose_network(
+        self, networks: Any, transport: Callable, is_gradient: bool, sampling: float = 0
+    ) -> Diagnosis:
         x, y = self._points(self.held_out)
         searched = self._points([take(rows, slice(_SEARCHED_ROWS)) for rows in self.held_out])
         pair, unseen = self.solver.dual_pair(networks, *searched), self.solver.round_trip_error(networks, searched[1])

@@ -7,7 +7,7 @@ from monge_dist.config.recipe import ArraysRecipe, VectorRecipe
 from monge_dist.config.specs import MONOTONE_KINDS, VECTOR_KINDS, Candidate
 
 
-def open_problem(recipe: ArraysRecipe, *sides: tuple[Any, Any]) -> Problem:
+def open_problem(recipe: ArraysRecipe, *sides: tuple[Any, Any], pairs: Any = None) -> Problem:
     """`sides` are each one's data and weights, where they are not the recipe's."""
     data, opened = recipe.data, []
     for role, (given, weights) in zip(("source", "target"), sides or [(None, None)] * 2, strict=True):
@@ -20,7 +20,19 @@ def open_problem(recipe: ArraysRecipe, *sides: tuple[Any, Any]) -> Problem:
             tokens=role == "source" and recipe.map.kind == "transformer",
         )
         opened.append(distribution)
-    return Problem(opened[0], opened[1], recipe.cost, held_out=data.held_out, seed=recipe.train.seed)
+    if pairs is None and (data.source_pairs or data.target_pairs):
+        if not (data.source_pairs and data.target_pairs):
+            raise MongeError("data.source_pairs and data.target_pairs go together")
+        pairs = data.source_pairs, data.target_pairs
+    return Problem(
+        opened[0],
+        opened[1],
+        recipe.cost,
+        epsilon=recipe.epsilon,
+        pairs=pairs,
+        held_out=data.held_out,
+        seed=recipe.train.seed,
+    )
 
 
 def solver_of(recipe: VectorRecipe, problem: Problem) -> Solver:
@@ -28,7 +40,7 @@ def solver_of(recipe: VectorRecipe, problem: Problem) -> Solver:
 
 
 def assemble(recipe: ArraysRecipe, problem: Problem) -> tuple[Solver, Validator]:
-    is_usual = recipe.objective in ("saddle", "two_way")
+    is_usual = recipe.objective in ("saddle", "two_way", "entropic")
     candidates = recipe.candidates or (
         get_args(Candidate) if is_usual and recipe.map.kind in VECTOR_KINDS else ["network"]
     )

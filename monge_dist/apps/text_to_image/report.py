@@ -1,39 +1,38 @@
 """Our map beside the baselines, on the same held-out pairs."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from monge_dist import TransportMap
-from monge_dist.apps.text_to_image.paired_prior import LEAST_IMAGES, paired_prior_outputs
+from monge_dist.apps.text_to_image.comparison import Comparison, finite
+from monge_dist.apps.text_to_image.paired_prior import train_paired_prior
 from monge_dist.apps.text_to_image.pictures import NoPictures
 from monge_dist.apps.text_to_image.showing import Gallery, failing_together
-from monge_dist.apps.text_to_image.training import embedding_problem
 from monge_dist.config.errors import MongeError
 from monge_dist.config.recipe import TextToImageRecipe
-from monge_dist.core.hashing import vector_hashes
+from monge_dist.core.points import Points, vectors
 from monge_dist.core.ragged import Rows, concatenate, row_count, take
 from monge_dist.core.serialization import deserialize, serialize
 from monge_dist.data.batches import to_tensor
-from monge_dist.data.manifest import PartName
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.tables import check_embeddings, open_embeddings
 from monge_dist.distributions.captions import CaptionReader
 from monge_dist.engines.world import World
+from monge_dist.maps.draws import Draws
 from monge_dist.metrics import charts
-from monge_dist.metrics.baselines import KERNEL_ROWS, gaussian_map, kernel_map
-from monge_dist.metrics.estimates import Estimate, Scores, values_of
+from monge_dist.metrics.estimates import values_of
 from monge_dist.metrics.image_metrics import default_image_count
-from monge_dist.metrics.paired import PairedScorer
 from monge_dist.metrics.report import Report
 from monge_dist.nn.building import MapDescription
+from monge_dist.nn.stochastic import StochasticMap, row_hashes
 
-_SETTINGS = {"gaussian": 0.1, "kernel": 0.1}  # the covariances' shrinkage, and the kernel regression's ridge
-_SWEEPS = {"gaussian": (0.001, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9), "kernel": (0.0001, 0.01, 0.1, 1, 10)}
+_DRAWS, _SHOWN_DRAWS = 8, 5
+_VARIETIES = (0, 0.25, 0.5, 0.75, 1)
 _GRID_ROWS = 12
 
 
@@ -51,23 +50,37 @@ def report(recipe: TextToImageRecipe, shards: ShardSet, transport: TransportMap,
         except NoPictures as reason:
             found.notes.append(f"No pictures: {reason}.")
 
-    outputs = {}
+    def on_pairs(function: Callable[[Points], Tensor]) -> Tensor:
+        return finite(reader.map(function, blocks()))[torch.from_numpy(order)]
+
+    outputs, several = {}, {}
     if world.is_main:
-        mapped = {"ours": reader.map(transport, blocks())}
-        if len(set(vector_hashes(np.asarray(pairs["image"])))) >= LEAST_IMAGES:
+        network: Any = transport.network if transport.epsilon else transport
+        comparison, mapped = Comparison(pairs, shards, world.device, found), _outputs("ours", network, on_pairs)
+        if transport.epsilon:
+            mapped["ours_faithful"] = on_pairs(partial(_draws, network, 1, 0))
+            several = {f"draw {n + 1}": mapped["ours"][:_GRID_ROWS, n] for n in range(_SHOWN_DRAWS)}
+            several = {"variety 0": mapped["ours_faithful"][:_GRID_ROWS, 0]} | several
+            found.facts["epsilon"] = transport.epsilon
+            found.notes.append("“ours” is one draw, “ours_mean” their mean, and “ours_faithful” has variety 0.")
+            with found.attempt("variety"):
+                _show_variety(lambda variety: on_pairs(partial(_draws, network, 4, variety)), comparison, found)
+        if pair_count := shards.manifest.kept_pairs:
             with found.attempt("paired_prior"):
-                mapped["paired_prior"] = _finite(paired_prior_outputs(recipe, description, reader, blocks))
-                found.notes.append(
-                    f"The paired prior maps each half of the {len(order)} pairs after training on the other."
-                )
+                reads = (lambda points: points) if transport.epsilon else vectors
+                prior = train_paired_prior(recipe, shards, world.device)
+                mapped |= _outputs("paired_prior", prior, lambda function: on_pairs(lambda x: function(reads(x))))
+                found.notes.append(f"The paired prior was trained on {pair_count:,} true pairs.")
         else:
-            found.not_computed["paired_prior"] = f"it needs {LEAST_IMAGES} held-out images"
-        mapped = {name: output[torch.from_numpy(order)] for name, output in mapped.items()}
-        outputs = _compare(mapped, pairs, shards, recipe.evaluate.sweep, found)
+            found.not_computed["paired_prior"] = (
+                "the shards keep no pairs to train it on; see --pairs of `shards build`"
+            )
+        outputs = comparison.compare(mapped, recipe.evaluate.sweep)
         # Every map's output gets the images' mean length, and the true embeddings keep their own.
         true = to_tensor(pairs["image"], world.device)[:shown]
         norm = shards.manifest.norms.get("image") or true.norm(dim=1).mean()
-        outputs = {name: norm * output[:shown] for name, output in outputs.items()} | {"true": true}
+        outputs = {name: norm * output[:shown] for name, output in outputs.items() if not name.endswith("_mean")}
+        outputs["true"] = true
     if gallery:
         outputs = deserialize("outputs", world.share(serialize("outputs", outputs)), "the main rank")
         count = min(len(order), default_image_count(recipe.evaluate, world.device))
@@ -80,82 +93,29 @@ def report(recipe: TextToImageRecipe, shards: ShardSet, transport: TransportMap,
         if world.is_main:
             caption = f"Held-out captions, drawn at random. {gallery.pictures.explanation}"
             found.draw("grid", caption, lambda: gallery.grid(outputs, _GRID_ROWS))
-            found.figures.sort(key=lambda figure: figure.name != "grid")
+            if several:
+                caption = f"Several draws for each caption. {gallery.pictures.explanation}"
+                found.draw("draws", caption, lambda: gallery.grid(several, _GRID_ROWS))
+            found.figures.sort(key=lambda figure: figure.name not in ("grid", "draws"))
     return found
 
 
-def _compare(mapped: dict[str, Tensor], pairs: Rows, shards: ShardSet, sweep: bool, found: Report) -> dict[str, Tensor]:
-    """Scores the maps' outputs with the baselines', and returns them all as unit vectors."""
-    device = mapped["ours"].device
-    texts, images = (functional.normalize(to_tensor(pairs[side], device)) for side in ("text", "image"))
-    baselines, unpaired = _unpaired_baselines(shards, texts), {}
-    for name, baseline in baselines.items():
-        with found.attempt(name):
-            unpaired[name] = baseline(_SETTINGS[name])
-    outputs = {"ours": mapped["ours"], "identity": texts} | unpaired | mapped
-    outputs = {name: functional.normalize(output) for name, output in outputs.items()}
-
-    scorer, unrelated = PairedScorer(images), texts.roll(1, 0)
-    for name, output in (outputs | {"true": images}).items():
-        with found.attempt(f"the scores of {name}"):
-            found.scores[name] = scorer(output) | {"cosine_unrelated": Estimate.of_mean((output * unrelated).sum(1))}
-    found.facts |= {
-        "held_out_pairs": len(images),
-        "gaussian_shrink": _SETTINGS["gaussian"],
-        "kernel_ridge": _SETTINGS["kernel"],
-    }
-    found.notes.append("“identity” is the raw text embedding, and “true” the image's own. ± gives a 95 % interval.")
-
-    clouds = {name: output.cpu().numpy() for name, output in outputs.items()}
-    cosines = {
-        title: {name: (output * others).sum(dim=1).cpu().numpy() for name, output in outputs.items()}
-        for title, others in (("the true image", images), ("an unrelated caption", unrelated))
-    }
-    curves: dict[str, list[Scores]] = {
-        name: [s] for name, s in found.scores.items() if name not in ("identity", "true")
-    }
-    for name, values in _SWEEPS.items() if sweep else ():
-        with found.attempt(f"the sweep of {name}"):
-            curves[name] = [scorer(baselines[name](value)) for value in values]
-            swept = [{"setting": value} | values_of(s) for value, s in zip(values, curves[name], strict=True)]
-            found.details.setdefault("sweep", {})[name] = swept
-    found.draw(
-        "pca",
-        "Each map's outputs over the true images, in grey, on those images' two principal axes.",
-        lambda: charts.principal_plane(images.cpu().numpy(), clouds),
-    )
-    found.draw(
-        "cosines",
-        "Each map's output against its own image, and another caption.",
-        lambda: charts.cosine_histograms(cosines),
-    )
-    found.draw(
-        "tradeoff",
-        "A map that averages images gains cosine and loses the distribution.",
-        lambda: charts.cosine_against_energy(curves),
-    )
-    return outputs
+def _outputs(name: str, network: Any, on_pairs: Callable[[Callable], Tensor]) -> dict[str, Tensor]:
+    """Draws [pairs, n, dim], and the mean of a stochastic map."""
+    if not isinstance(network, StochasticMap):
+        return {name: on_pairs(network)[:, None]}
+    return {name: on_pairs(partial(_draws, network, _DRAWS, 1)), f"{name}_mean": on_pairs(network.mean)[:, None]}
 
 
-def _unpaired_baselines(shards: ShardSet, texts: Tensor) -> dict[str, Callable[[float], Tensor]]:
-    """Each maps `texts`, given its setting."""
-    moments = cache(lambda: embedding_problem(shards).moments)
-
-    @cache
-    def sample(side: PartName) -> Tensor:
-        rows = shards.part(side, [side]).scattered_sample(KERNEL_ROWS)
-        return functional.normalize(to_tensor(rows[side], texts.device))
-
-    return {
-        "gaussian": lambda shrink: _finite(gaussian_map(*moments(), shrink, texts)),
-        "kernel": lambda ridge: _finite(kernel_map(sample("text"), sample("image"), ridge, texts)),
-    }
+def _draws(network: StochasticMap, count: int, variety: float, points: Points) -> Tensor:
+    return Draws(count, 0, variety).in_turn(network.sample, row_hashes(vectors(points)))(points)
 
 
-def _finite(output: Tensor) -> Tensor:
-    if not output.isfinite().all():
-        raise MongeError("its output is not finite")
-    return output
+def _show_variety(draws: Callable[[float], Tensor], comparison: Comparison, found: Report) -> None:
+    scores = {variety: comparison.score(draws(variety)) for variety in _VARIETIES}
+    found.details["variety"] = [{"variety": variety} | values_of(own) for variety, own in scores.items()]
+    caption = "The dial `variety`: draws that differ less from each other keep more of their caption."
+    found.draw("variety", caption, lambda: charts.against_variety(scores))
 
 
 def _held_out_pairs(

@@ -9,6 +9,8 @@ from torch import Tensor
 from monge_dist import (
     Cost,
     Diagnosis,
+    EntropicSolver,
+    Pairs,
     Problem,
     SaddleSolver,
     SelectingValidator,
@@ -22,11 +24,24 @@ from monge_dist.apps.text_to_image.scores import held_out_scores
 from monge_dist.config.errors import describe
 from monge_dist.config.recipe import TextToImageRecipe
 
+_USUAL_TEMPERATURE = 0.01  # of OpenAI's and open_clip's published models
+_FEW_ROWS = 100
 _BUILT_IN = TextToImageRecipe.MAP_KINDS
 _LEAST_ROWS, _ROWS_PER_DIM = 100, 10
 
 
-class EmbeddingSolver(SaddleSolver):
+class _OnEmbeddings(Solver):
+    def blur(self, is_source: bool, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        """The same in every direction, since most of CLIP's have little variance of their own."""
+        size = self.noise[not is_source] * self.problem.moments[not is_source].spread
+        return lambda values, noise: values.add(noise, alpha=size)
+
+
+class PriorSolver(_OnEmbeddings, EntropicSolver):
+    pass
+
+
+class EmbeddingSolver(_OnEmbeddings, SaddleSolver):
     """The plain scheme. On the sphere no map can run away, so f needs no fence, and the costs need no unit."""
 
     @property
@@ -38,11 +53,6 @@ class EmbeddingSolver(SaddleSolver):
 
     def loss_unit(self) -> float:
         return 1
-
-    def blur(self, is_source: bool, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
-        """The same in every direction, since most of CLIP's have little variance of their own."""
-        size = self.noise[not is_source] * self.problem.moments[not is_source].spread
-        return lambda values, noise: values.add(noise, alpha=size)
 
 
 class EmbeddingValidator(SelectingValidator):
@@ -58,7 +68,13 @@ class EmbeddingValidator(SelectingValidator):
         self.recipe, self.captions = recipe, problem.source
         candidates = recipe.candidates or (["linear"] if recipe.map.kind in _BUILT_IN else [])
         is_small = _LEAST_ROWS <= problem.effective_rows < _ROWS_PER_DIM * problem.target.dim
-        if competes := is_small and problem.quadratic_unit and set(candidates) != {"network"} and candidates:
+        if (
+            competes := is_small
+            and not problem.epsilon
+            and problem.quadratic_unit
+            and set(candidates) != {"network"}
+            and candidates
+        ):
             problem = problem.on(*map(ShardTable, problem.sides))
         super().__init__(problem, candidates if competes else [], column_rules=False)
 
@@ -72,15 +88,36 @@ class EmbeddingValidator(SelectingValidator):
             return Diagnosis({}, [f"The error estimate failed: {describe(error)}"])
 
 
-def embedding_problem(shards: Any, cost: Any = "cosine", tokens: bool = False, seed: int = 0) -> Problem:
+def embedding_problem(shards: Any, cost: Any = "cosine", tokens: bool = False, **options: Any) -> Problem:
     texts, images = ShardDistribution(shards, "text", tokens=tokens), ShardDistribution(shards, "image")
-    return Problem(texts, images, Cost.of(cost).between_directions(), seed=seed)
+    return Problem(texts, images, Cost.of(cost).between_directions(), **options)
+
+
+def problem_of(recipe: TextToImageRecipe, shards: Any) -> Problem:
+    options: dict[str, Any] = {"seed": recipe.train.seed, "epsilon": recipe.epsilon}
+    tokens = recipe.map.kind == "transformer"
+    if recipe.objective == "entropic":
+        options["epsilon"] = recipe.epsilon or _epsilon_for(shards.manifest)
+        options["pairs"] = Pairs.of_shards(ShardDistribution(shards, "text", tokens=tokens), recipe.data.pairs)
+    return embedding_problem(shards, recipe.cost, tokens, **options)
+
+
+def _epsilon_for(manifest: Any) -> float:
+    """CLIP's temperature; and more for a small set, which has few images near any caption."""
+    rows = min(manifest.parts[part].rows for part in ("text", "image"))
+    return float(f"{(manifest.temperature or _USUAL_TEMPERATURE) * (1 + (_FEW_ROWS / rows) ** 0.5):.2g}")
+
+
+def embedding_solver(recipe: TextToImageRecipe, problem: Problem) -> Solver:
+    solver = {"saddle": EmbeddingSolver, "entropic": PriorSolver}.get(recipe.objective) or solver_for(recipe.objective)
+    return solver(problem, _with_shrink(recipe, problem), (recipe.data.noise, recipe.data.target_noise))
+
+
+def _with_shrink(recipe: TextToImageRecipe, problem: Problem) -> TextToImageRecipe:
+    shrink = recipe.start.shrink or max(side.embedding_shrink for side in problem.moments)
+    return recipe.model_copy(update={"start": recipe.start.model_copy(update={"shrink": shrink})})
 
 
 def assemble(recipe: TextToImageRecipe, shards: Any) -> tuple[Solver, Validator]:
-    problem = embedding_problem(shards, recipe.cost, recipe.map.kind == "transformer", recipe.train.seed)
-    validator = EmbeddingValidator(problem, recipe)
-    shrink = recipe.start.shrink or max(side.embedding_shrink for side in problem.moments)
-    settings = recipe.model_copy(update={"start": recipe.start.model_copy(update={"shrink": shrink})})
-    solver = EmbeddingSolver if recipe.objective == "saddle" else solver_for(recipe.objective)
-    return solver(validator.problem, settings, (recipe.data.noise, recipe.data.target_noise)), validator
+    validator = EmbeddingValidator(problem := problem_of(recipe, shards), recipe)
+    return embedding_solver(_with_shrink(recipe, problem), validator.problem), validator

@@ -1,0 +1,140 @@
+"""min over couplings π of  E c(x, y) + ε KL(π ‖ ρa ⊗ ρb). `docs/stochastic.md` derives both schemes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monge_dist.config.errors import MongeError
+from monge_dist.core.gaussian import Gaussian, monge_matrix, oracle_shrink
+from monge_dist.core.gaussian_plan import GaussianPlan, QuadraticModel
+from monge_dist.core.points import Points
+from monge_dist.core.protocols import Phase, Stream
+from monge_dist.core.ragged import rechunk
+from monge_dist.data.side_streams import NoiseStream, SharedStream
+from monge_dist.data.stream import BatchShare
+from monge_dist.distributions.base import SAMPLE_ROWS
+from monge_dist.nn.building import Stochastic
+from monge_dist.nn.standard import Standardizer
+from monge_dist.nn.stochastic import MixtureShape, StochasticMap
+from monge_dist.solvers.base import Solver
+from monge_dist.solvers.entropic_bank import BankScheme
+from monge_dist.solvers.entropic_saddle import SaddleScheme
+from monge_dist.solvers.saddle import standard_cost
+
+_BANK_ROWS = 2048
+_LEAST_LIKELY_ROWS = 12  # of a bank, for a typical x. With fewer, its nearest rows are further off than the plan's
+_START_ROWS = 4096
+_PULL = 0.25  # of the target's spread
+_LEADING = 64
+_SHEARS = 4
+
+
+class Units(nn.Module):
+    def __init__(self, source: Standardizer, target: Standardizer) -> None:
+        super().__init__()
+        self.source, self.target = source, target
+
+
+class EntropicSolver(Solver):
+    """The entropic plan of a `Problem` with an `epsilon`. Its map draws y from π(y | x).
+
+    A potential weighs a bank of target rows, and the map learns those weights. Where the plan is too sharp for a bank,
+    the map and the potential take turns instead.
+    """
+
+    is_stochastic = is_gradient = True
+    start = "the plan between Gaussians"
+
+    @property
+    def is_static(self) -> bool:  # type: ignore[override]
+        return isinstance(self.scheme, BankScheme)
+
+    def build(self) -> dict[str, Any]:
+        problem, epsilon = self.problem, self.problem.epsilon
+        assert epsilon
+        units = Units(*(Standardizer(side.dim, problem.cost.on_sphere) for side in problem.sides))
+        for own, side, moments in zip((units.source, units.target), problem.sides, problem.moments, strict=True):
+            own.match(moments, side.mean_norm() if problem.cost.on_sphere else 1)
+        source, target = units.source.moments_of(problem.moments[0]), units.target.moments_of(problem.moments[1])
+        x, y = (problem.cost.project(side.sample(_START_ROWS)) for side in problem.sides)
+        model = self._cost_model(units, x, y)
+        self.model, self.standard_target = model, target
+        shrink = self.settings.start.shrink or max(map(oracle_shrink, problem.moments))
+        plan = GaussianPlan.of(source, target, model.coupling, epsilon, shrink)
+
+        rank, bank = len(plan.factor), self.settings.bank
+        if bank == 0 and problem.pairs:
+            raise MongeError("pairs need a bank; leave the key bank unset")
+        if bank != 0:
+            rows = min(bank or _BANK_ROWS, len(problem.target))
+            shape = MixtureShape(rank, min(rank, _LEADING), self.settings.mixture)
+            stochastic = Stochastic(epsilon=epsilon, shape=shape, bank=rows, potential=self.settings.potential)
+            self.scheme: Any = BankScheme(self, self._started(stochastic, units, plan, x), plan, model)
+            if bank or problem.pairs or self.scheme.likely_rows(x[:256], y[:rows]) >= _LEAST_LIKELY_ROWS:
+                return self.scheme.networks
+        shape = MixtureShape(rank, min(rank, _LEADING), 1, _SHEARS * (rank > 1))
+        stochastic = Stochastic(epsilon=epsilon, shape=shape, bank=0, potential=None)
+        self.scheme = SaddleScheme(self, self._started(stochastic, units, plan, x), plan, model, y)
+        return self.scheme.networks
+
+    def streams(self, share: BatchShare, device: torch.device) -> dict[str, Any]:
+        stochastic, source = self.description.stochastic, self.problem.source
+        assert stochastic
+        streams: dict[str, Any] = {"source": self.side_stream(True, share, device)}
+        if stochastic.bank:
+            streams["target"] = SharedStream(self.side_stream(False, BatchShare(stochastic.bank), device), share.pieces)
+        else:
+            streams["target"] = self.side_stream(False, share, device)
+        streams["noise"] = NoiseStream(
+            1 if stochastic.bank else 1 + stochastic.shape.rank, share, (*source.seed, 2), device
+        )
+        if pairs := self.problem.pairs:
+            streams["pairs"] = pairs.stream(share, device, self.encoder(True), self.blur(True, device))
+        return streams
+
+    def phases(self, source: Stream, target: Stream, *others: Stream) -> Sequence[Phase]:
+        return self.scheme.phases(source, target, *others)
+
+    def error_terms(self, networks: nn.ModuleDict, x: Points, y: Tensor) -> Sequence[Tensor]:
+        return self.scheme.error_terms(networks, x, y)
+
+    @torch.no_grad()
+    def complete(self, networks: nn.ModuleDict) -> None:
+        transport: Any = networks["map"]
+        source = self.problem.source
+        rows = source.training_rows(SAMPLE_ROWS // (1 + 4 * bool(source.token_dim)))
+        pieces = (source.points(piece, transport.linear.device) for piece in rechunk([rows], 1024))
+        z, means = zip(*((transport.standard(p), transport.conditional(p).mean) for p in pieces), strict=True)
+        self._set_faithful_end(transport, torch.cat(z).cpu(), torch.cat(means).cpu())
+
+    def _set_faithful_end(self, transport: StochasticMap, z: Tensor, means: Tensor) -> None:
+        """The means, pulled a little further the way that the cost does, and stretched to the target's covariance."""
+        pull = self.model.coupling * (_PULL / (z.double() @ self.model.coupling).square().mean().sqrt()).nan_to_num(
+            0, 0
+        )
+        sides = Gaussian.fit([means + z.double() @ pull]), self.standard_target
+        shrink = min(0.5, 0.05 * len(pull.T) / min(side.rows for side in sides))
+        stretch = monge_matrix(*(side.shrunk(shrink) for side in sides)).nan_to_num(0, 0, 0)
+        transport.stretch.copy_(stretch)
+        transport.pull.copy_(pull @ stretch)
+
+    def _cost_model(self, units: Units, x: Tensor, y: Tensor) -> QuadraticModel:
+        source, target = units.source, units.target
+        if unit := self.problem.quadratic_unit:
+            slope = unit * target.spread * (target.mean - source.mean)
+            return QuadraticModel(
+                slope, (unit * target.spread**2).diag(), (unit * source.spread * target.spread).diag()
+            )
+        rows = min(len(x), len(y))
+        z, w = source.standardize(x[:rows]), target.standardize(y[:rows].roll(1, 0))
+        return QuadraticModel.fit(standard_cost(self.problem.cost, units, x.dtype), z, w)
+
+    def _started(self, stochastic: Stochastic, units: Units, plan: GaussianPlan, x: Tensor) -> StochasticMap:
+        transport = self.new_map(stochastic=stochastic)
+        transport.load_state_dict(units.state_dict(), strict=False)
+        transport.linear.copy_(plan.linear)
+        transport.factor.copy_(plan.factor)
+        self._set_faithful_end(transport, z := transport.standard(x), z @ transport.linear)
+        return transport
