@@ -15,7 +15,7 @@ at work. B is the number of rows in a batch, and n and m are the source's and th
 """
 # What the commands and the loop call on these classes.
 _INTERNAL = {
-    "TransportMap": {"caption_reader", "followed_to"},
+    "TransportMap": {"caption_reader", "followed_to", "drawing", "averaging"},
     "Distribution": {"assembler", "vector_blocks", "some_vectors", "blocks"},
 }
 
@@ -42,7 +42,14 @@ def reference() -> str:
     lines = [_INTRODUCTION]
     for name in monge_dist.__all__:
         found = getattr(monge_dist, name)
-        is_made_by_users = name not in ("MongeError", "TransportMap", "Distribution", "Stream", "SolverSettings")
+        is_made_by_users = name not in (
+            "MongeError",
+            "TransportMap",
+            "Distribution",
+            "Stream",
+            "SolverSettings",
+            "Pairs",
+        )
         lines += [f"## {name}", "", *([f"`{_call(name, found)}`", ""] if is_made_by_users else [])]
         lines += [inspect.cleandoc(found.__doc__), ""]
         if isinstance(found, type) and (members := list(_members(name, found))):

@@ -283,7 +283,7 @@ def test_on_a_small_set_the_text_job_is_no_worse_than_a_shrunk_gaussian_map(cli,
     settings = [f"data.shards={tmp_path / 'shards'}", "engine.kind=single", "train.steps=60"]
     assert "closed form “linear, shrunk" in cli("train", "embeddings", "--out", tmp_path / "run", *settings)
     pairs = ["--text-emb", folder / "test_text.npy", "--image-emb", folder / "test_image.npy"]
-    cli("evaluate", tmp_path / "run", *pairs, "evaluate.prior_steps=1")
+    cli("evaluate", tmp_path / "run", *pairs)
     scores = json.loads((tmp_path / "run/report.json").read_text())["scores"]
     assert scores["ours"]["cosine"] > scores["gaussian"]["cosine"]
 
@@ -292,7 +292,7 @@ def test_a_token_map_competes_too(cli, shards, tmp_path, monkeypatch):
     monkeypatch.setattr("monge_dist.apps.text_to_image.training._ROWS_PER_DIM", 10**6)
     cli("train", "products", "--out", tmp_path / "run", *tiny(shards, "candidates=linear,network", "map.lr=0.3"))
     assert "network" in monge_dist.load(tmp_path / "run").report["candidates"]
-    assert "ours" in cli("evaluate", tmp_path / "run", "evaluate.prior_steps=1")
+    assert "ours" in cli("evaluate", tmp_path / "run")
     assert "rows" in cli("apply", tmp_path / "run", shards, "--out", tmp_path / "y.npy")
 
 

@@ -22,7 +22,7 @@ BUILD = ["shards", "build", "--text-emb", "text.npy", "--image-emb", "image.npy"
 SETTINGS = tiny("set", "map.kind=mlp", "checkpoint.url=saved", "train.steps=2")
 TRAIN, STATUS = ["train", "products", "--out", "run", *SETTINGS], ["status", "run"]
 SUBMIT, APPLY = ["submit", *TRAIN[1:], "--dry-run"], ["apply", "run", "set", "--out", "y.npy"]
-EVALUATE = ["evaluate", "run", "evaluate.prior_steps=1"]
+EVALUATE = ["evaluate", "run"]
 READERS = {
     "run/progress.json": [STATUS, SUBMIT, TRAIN, APPLY],
     "run/data.json": [STATUS, SUBMIT, TRAIN, EVALUATE],

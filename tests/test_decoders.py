@@ -104,8 +104,8 @@ def test_decoded_images_are_scored_alike_on_one_rank_and_two(cli, tmp_path, tiny
 
     cli("evaluate", run, "evaluate.sweep=true")
     report = json.loads((run / "report.json").read_text())
-    assert list(report["scores"]) == ["ours", "identity", "gaussian", "kernel", "paired_prior", "true"]
-    assert list(report["not_computed"]) == ["fid and kid"]
+    assert list(report["scores"]) == ["ours", "identity", "gaussian", "kernel", "true"]
+    assert list(report["not_computed"]) == ["paired_prior", "fid and kid"]
     assert "fid" not in report["scores"]["ours"]
     assert report["decoded_images"] == 10
     low, high = report["intervals"]["ours"]["cosine"]

@@ -40,10 +40,16 @@ def test_the_kernel_map_weighs_repeated_rows():
 
 def test_text_to_image(cli, shards, tmp_path, monkeypatch):
     cli("train", "products", "--out", tmp_path, *tiny(shards))
-    module = "monge_dist.apps.text_to_image.report"
-    for name in ("kernel_map", "paired_prior_outputs", "charts.principal_plane", "Gallery"):
-        monkeypatch.setattr(f"{module}.{name}", fail)
-    monkeypatch.setattr(f"{module}.gaussian_map", lambda *given: given[-1] * torch.nan)
+    app = "monge_dist.apps.text_to_image"
+    for name in (
+        "comparison.kernel_map",
+        "report.train_paired_prior",
+        "report.charts.principal_plane",
+        "report.Gallery",
+    ):
+        monkeypatch.setattr(f"{app}.{name}", fail)
+    monkeypatch.setattr("monge_dist.data.manifest.Manifest.kept_pairs", 10)
+    monkeypatch.setattr(f"{app}.comparison.gaussian_map", lambda *given: given[-1] * torch.nan)
     assert "LinAlgError" in cli("evaluate", tmp_path, "evaluate.sweep=true")
     failed = ["kernel", "gaussian", "the sweep of kernel", "paired_prior", "the figure pca", "pictures"]
     assert list(report_of(tmp_path, *failed)["scores"]) == ["ours", "identity", "true"]

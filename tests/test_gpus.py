@@ -146,7 +146,7 @@ def test_of_a_builds_stages_only_the_encoding_needs_its_gpu(cli, monkeypatch, ti
 def test_the_cpu_can_be_asked_for_beside_a_gpu(cli, monkeypatch, shards, tmp_path):
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
     assert "1 cpu rank" in cli("train", "products", "--out", tmp_path / "run", *tiny(shards, "engine.device=cpu"))
-    assert "cosine" in cli("evaluate", tmp_path / "run", "evaluate.prior_steps=1")
+    assert "cosine" in cli("evaluate", tmp_path / "run")
     assert TOO_OLD in cli("evaluate", tmp_path / "run", "engine.device=auto", fails=True)
 
     asked = set()

@@ -35,11 +35,10 @@ def test_the_pooled_recipe_beats_the_gaussian_map_on_products(real_data, cli, tm
     cli("shards", "build", *files("train"), "--unpaired", "--out", tmp_path / "shards")
     overrides = [f"data.shards={tmp_path / 'shards'}", "engine.kind=single", "train.steps=150"]
     cli("train", "embeddings", "--out", tmp_path / "run", *overrides)
-    cli("evaluate", tmp_path / "run", *files("test"), "evaluate.prior_steps=20")
+    cli("evaluate", tmp_path / "run", *files("test"))
     scores = json.loads((tmp_path / "run/report.json").read_text())["scores"]
     assert scores["ours"]["cosine"] > scores["gaussian"]["cosine"] + 0.005
-    assert scores["ours"]["energy"] < min(scores[name]["energy"] for name in ("gaussian", "kernel", "paired_prior"))
-    assert scores["paired_prior"]["cosine"] > 0.91  # ridge regression on 9,000 pairs has 0.926
+    assert scores["ours"]["energy"] < min(scores[name]["energy"] for name in ("gaussian", "kernel"))
 
 
 @pytest.mark.usefixtures("openai_clip")

@@ -55,7 +55,7 @@ def logs(folder):
 
 def test_a_two_node_job_is_warned_and_preempted_and_finishes_as_an_unbroken_one(cluster, site, shards, tmp_path):
     run = tmp_path / "it's 100% a $run"
-    recipe = ["products", *tiny(shards, "train.steps=150", "evaluate.prior_steps=2", "log.score_every=1000")]
+    recipe = ["products", *tiny(shards, "train.steps=150", "log.score_every=1000")]
     submit = [*PROGRAM, "submit", *recipe, "--site", site, "--nodes", 2, "--out", run]
     cluster(*submit)
     job, follower = json.loads((run / "slurm/jobs.json").read_text()).values()

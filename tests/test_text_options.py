@@ -61,7 +61,7 @@ def test_the_users_cost_decides_the_map(train, shards):
 
 def test_the_text_job_runs_fits_solver(train, cli, shards):
     train("run", "map.kind=skip", "objective=two_way")
-    assert "paired_prior" in cli("evaluate", "run", "evaluate.prior_steps=2")
+    assert "recall_at_1" in cli("evaluate", "run")
     transport, x = monge_dist.load("run"), torch.tensor(read(shards, "test")["text"]).float()
     assert torch.cosine_similarity(transport.inverse(transport(x)), x).mean() > 0.97
     assert "objective=two_way reads pooled" in train("other", "objective=two_way", fails=True)
@@ -73,7 +73,7 @@ def test_own_networks_in_a_recipe_are_imported_only_when_named(train, cli, shard
         sys.modules.pop("own_parts", None)
         assert "never imports code" in cli(*command, fails=True)
         assert "own_parts" not in sys.modules
-    assert "recall_at_1" in cli("evaluate", "run", "map.kind=own_parts:network", "evaluate.prior_steps=2")
+    assert "recall_at_1" in cli("evaluate", "run", "map.kind=own_parts:network")
     assert "40 rows" in cli("apply", "run", shards, "--out", "y.npy", "--map", "own_parts:network")
 
 
@@ -100,7 +100,7 @@ def test_a_mix_trains_resumes_and_is_scored_on_all_its_pairs(train, cli, shards,
     mix = [f"data.shards=['{shards}', '{other_shards}']", "data.weights=[1, 2]"]
     train("run", *mix)
     assert "resumed from step 4" in train("run", *mix, "train.steps=5")
-    cli("evaluate", "run", "evaluate.prior_steps=2")
+    cli("evaluate", "run")
     assert json.loads((tmp_path / "run/report.json").read_text())["held_out_pairs"] == 90
     assert "one number for each shard set" in train("other", mix[0], "data.weights=[1]", fails=True)
 

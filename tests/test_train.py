@@ -183,7 +183,7 @@ def test_evaluate_and_apply_agree(cli, train, tmp_path, shards):
 
     train("map.kind=mlp")
     run, pairs = tmp_path / "run", ShardSet(str(shards)).part("test").read_block(0)
-    cli("evaluate", run, "evaluate.prior_steps=5")
+    cli("evaluate", run)
     scores = json.loads((run / "report.json").read_text())["scores"]
     assert scores["identity"]["energy"] > 10 * abs(scores["gaussian"]["energy"])
 

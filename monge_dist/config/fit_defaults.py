@@ -51,7 +51,8 @@ def fit_defaults(
         tables["train"] |= {"max_seconds": max_seconds, "steps": max(3 * tables["train"]["steps"], round(rows))}
         if objective == "two_way" and effort >= 2:  # its large batches are steady enough for a shorter memory
             tables["optimizer"]["betas"] = [0.7, 0.95]
-            network["sharpness"] = _between(1, 10 / dim, 2.5) if rows >= 100_000 else 1
+            sharpness = _between(1, 10 / dim, 2.5) if rows >= 100_000 else 1
+            network |= {"sharpness": sharpness, "lr": _between(0, lr / sharpness**1.5, lr)}
     elif objective == "two_way" and dim <= 4 and rows <= 5000:
         # The set's own sampling error outweighs what more steps or a larger batch would mend.
         tables["train"] |= {"steps": max(400, round(steps * rows / 5000)), "batch": 192}

@@ -21,10 +21,10 @@ from monge_dist.distributions.shards import ShardDistribution
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each row of `open()` has the `source`'s fields, and its partner in the field `partner`."""
+    """Rows that belong together, for a `Problem` with an `epsilon`."""
 
     source: Distribution
-    open: Callable[[], Blocks]
+    open: Callable[[], Blocks]  # each row has the source's fields, and the field `partner`
     partner: str
     rows: int
     checksum: str
@@ -48,7 +48,7 @@ class Pairs:
         kept = texts.set.manifest.kept_pairs
         if (rows := kept if most is None else most) > kept:
             raise MongeError(f"data.pairs={most}, but {texts.set} keeps {kept}; see --pairs of `shards build`")
-        reader = partial(texts.set.part, "pairs", [*texts.fields, "image"])
+        reader: Callable[[], Blocks] = partial(texts.set.part, "pairs", [*texts.fields, "image"])
         if 0 < rows < kept:
             reader = partial(RowBlocks, reader().scattered_sample(rows))
         return Pairs(texts, reader, "image", rows, "") if rows else None

@@ -1,7 +1,6 @@
 """max over f of  E f(y) − ε E log E exp((f(y) − c(x, y)) / ε), whose inner mean runs over a bank of target rows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from monge_dist.core.gaussian_plan import GaussianPlan, QuadraticModel
 from monge_dist.core.points import Points, vectors
 from monge_dist.core.protocols import Phase, Stream
+from monge_dist.nn.standard import StandardPotential
 from monge_dist.nn.stochastic import Conditional, StochasticMap, choose
 from monge_dist.solvers.base import Solver
 
@@ -24,7 +24,8 @@ class BankScheme:
         self.epsilon, self.unit = float(solver.problem.epsilon or 0), solver.problem.quadratic_unit
         pairs = _PAIR_WORTH * solver.problem.pairs.rows if solver.problem.pairs else 0
         self.pair_share = float(solver.settings.pair_share or pairs / (pairs + len(solver.problem.source)))
-        self.potential: Any = transport.bank_potential
+        assert transport.bank_potential
+        self.potential: StandardPotential = transport.bank_potential
         self.potential.curvature.copy_(plan.precision - plan.target_precision)
         if not self.unit:
             self.potential.curvature -= model.curvature / self.epsilon
