@@ -146,10 +146,10 @@ def test_apply_writes_the_draws_or_the_mean_of_the_python_calls(cli, tmp_path, m
 def test_a_stochastic_map_is_fine_tuned(bank):
     x, y = normal(600, 3), 1 + 2 * normal(600, 3, 1)
     first = monge_dist.fit(x, y, epsilon=2, settings=QUICK | {"bank": bank, "map.width": 24})
-    tuned = monge_dist.fit(x, y, epsilon=2, init=first, settings={"train.steps": 1, "map.lr": 1e-9})
+    tuned = monge_dist.fit(x, y, init=first, settings={"train.steps": 1, "map.lr": 1e-9})
     torch.testing.assert_close(tuned.mean(x), first.mean(x))
     with pytest.raises(MongeError, match="epsilon"):
-        monge_dist.fit(x, y, init=first)
+        monge_dist.fit(x, y, epsilon=2, init=monge_dist.fit(x, y, solver="saddle", settings={"train.steps": 1}))
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,10 @@ def plan_fit(
     stated = trust.asked(dict(flatten(stated)) | dict(flatten(settings)))
     if as_listed(str(stated.get("objective")), ["likelihood"]) == "likelihood":
         stated.setdefault("map.kind", "cmgn")
-    if "epsilon" in stated:
+    if stated.get("epsilon") is not None:
         stated.setdefault("objective", "entropic")
     # Parsed once without the defaults, so that a mistyped key is refused before the data are read.
+    stated = _of_init(parse(ArraysRecipe, override({}, stated))) | stated
     asked = parse(ArraysRecipe, override({}, stated))
 
     from monge_dist.apps.arrays.training import open_problem
@@ -81,7 +82,6 @@ def plan_fit(
     if is_main_process() and (not is_quiet or any(side.notes for side in problem.sides)):
         print(problem.account, flush=True)
 
-    stated = _of_init(asked) | stated
     if "objective" in stated:  # who names a solver wants its map
         stated.setdefault("candidates", ["network"])
     if any(key.startswith(_OF_THE_NETWORK) for key in stated):
@@ -116,7 +116,8 @@ def _of_init(asked: ArraysRecipe) -> dict[str, Any]:
     keys = {"map": shape_of(about.network), "potential": shape_of(about.potential) if about.potential else {}}
     if stochastic := about.stochastic:
         keys["potential"] = shape_of(stochastic.potential) if stochastic.potential else {}
-        return dict(flatten(keys)) | {"bank": stochastic.bank, "mixture": stochastic.shape.components}
+        plan = {"epsilon": stochastic.epsilon, "bank": stochastic.bank, "mixture": stochastic.shape.components}
+        return dict(flatten(keys)) | plan | {"objective": "entropic"}
     is_monotone = about.network.kind in MONOTONE_KINDS
     objective = "saddle" if about.potential or not about.canonical else "likelihood" if is_monotone else "two_way"
     return dict(flatten(keys)) | {"objective": objective}

@@ -40,7 +40,8 @@ def checkpoint_bytes(recipe: Recipe, widths: tuple[int, int]) -> int:
         weights = 2 * _weights(recipe.map, source, 1)
     else:
         has_potential = objective != "likelihood" and recipe.task != "gradient_field"
-        weights = _weights(recipe.map, source, target) + has_potential * _weights(recipe.potential, target, 1)
+        heads = 130 * getattr(recipe, "mixture", 0) * (objective == "entropic")  # of each Gaussian, at the most
+        weights = _weights(recipe.map, source, target + heads) + has_potential * _weights(recipe.potential, target, 1)
     closed_form = 0 if recipe.map.kind == "conv" else (source + target) * target
     return 4 * (5 * weights + 3 * closed_form)
 

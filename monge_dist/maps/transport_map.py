@@ -99,7 +99,7 @@ class TransportMap(nn.Module):
         """n draws from the plan for each row: [B, dim] → [B, n, dim], as a tensor. A deterministic map repeats T(x).
 
         With a `seed`, a row's draws do not depend on the other rows, except that equal rows get different ones. A lower
-        `variety`, down to 0, makes them more alike and more faithful to x, and keeps the target's covariance.
+        `variety`, down to 0, makes them more alike and more faithful to x, and keeps about the target's spread.
         """
         return self._drawn(x, Draws(n, seed, variety), is_flat=False)
 
@@ -281,11 +281,8 @@ class TransportMap(nn.Module):
         captions = None if isinstance(given, Captions) else as_captions(given)
         if captions:  # by their text, since their embeddings round differently in another batch
             sample = draws.in_turn(self._sample, caption_hashes(captions))
-            found, names, shape = (
-                self._on_captions(sample, captions),
-                None,
-                [len(captions)] * (not isinstance(given, str)),
-            )
+            found, names = self._on_captions(sample, captions), None
+            shape = [] if isinstance(given, str) else [len(captions)]
         elif isinstance(given, Captions):
             found = draws.in_turn(self._sample, row_hashes(given.pooled))(given)
             names, shape = None, [len(found)]

@@ -49,7 +49,7 @@ def against_variety(scores: Mapping[float, Scores]) -> Image.Image:
         panel.errorbar(spreads, values, margins, marker="o")
         for variety, place in zip(scores, zip(spreads, values, strict=True), strict=True):
             panel.annotate(f"{variety:g}", place, (4, 4), textcoords="offset points", fontsize="small")
-        panel.set(title=name.replace("_", " "), xlabel="spread of the draws")
+        panel.set(title=name.replace("_", " "), xlabel="spread of the draws", xmargin=0.15)
     return rendered(figure)
 
 

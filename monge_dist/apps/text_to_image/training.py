@@ -26,6 +26,7 @@ from monge_dist.config.recipe import TextToImageRecipe
 
 _USUAL_TEMPERATURE = 0.01  # of OpenAI's and open_clip's published models
 _FEW_ROWS = 100
+_MANY_CAPTIONS, _MOST_NOISE = 10_000, 0.8
 _BUILT_IN = TextToImageRecipe.MAP_KINDS
 _LEAST_ROWS, _ROWS_PER_DIM = 100, 10
 
@@ -38,7 +39,11 @@ class _OnEmbeddings(Solver):
 
 
 class PriorSolver(_OnEmbeddings, EntropicSolver):
-    pass
+    def adapt(self) -> None:
+        """The fewer the captions, the further a new one lies from them all, and the more noise they need."""
+        growth = max(1, _MANY_CAPTIONS / len(self.problem.source)) ** 0.6
+        stated = self.settings.data.noise
+        self.noise = max(stated, min(stated * growth, _MOST_NOISE)), self.noise[1]
 
 
 class EmbeddingSolver(_OnEmbeddings, SaddleSolver):
@@ -68,13 +73,8 @@ class EmbeddingValidator(SelectingValidator):
         self.recipe, self.captions = recipe, problem.source
         candidates = recipe.candidates or (["linear"] if recipe.map.kind in _BUILT_IN else [])
         is_small = _LEAST_ROWS <= problem.effective_rows < _ROWS_PER_DIM * problem.target.dim
-        if (
-            competes := is_small
-            and not problem.epsilon
-            and problem.quadratic_unit
-            and set(candidates) != {"network"}
-            and candidates
-        ):
+        has_rivals = candidates and set(candidates) != {"network"} and not problem.epsilon
+        if competes := is_small and has_rivals and problem.quadratic_unit:
             problem = problem.on(*map(ShardTable, problem.sides))
         super().__init__(problem, candidates if competes else [], column_rules=False)
 
@@ -104,20 +104,18 @@ def problem_of(recipe: TextToImageRecipe, shards: Any) -> Problem:
 
 def _epsilon_for(manifest: Any) -> float:
     """CLIP's temperature; and more for a small set, which has few images near any caption."""
-    rows = min(manifest.parts[part].rows for part in ("text", "image"))
+    rows = manifest.parts["image"].rows or 1
     return float(f"{(manifest.temperature or _USUAL_TEMPERATURE) * (1 + (_FEW_ROWS / rows) ** 0.5):.2g}")
 
 
-def embedding_solver(recipe: TextToImageRecipe, problem: Problem) -> Solver:
-    solver = {"saddle": EmbeddingSolver, "entropic": PriorSolver}.get(recipe.objective) or solver_for(recipe.objective)
-    return solver(problem, _with_shrink(recipe, problem), (recipe.data.noise, recipe.data.target_noise))
-
-
-def _with_shrink(recipe: TextToImageRecipe, problem: Problem) -> TextToImageRecipe:
+def embedding_solver(recipe: TextToImageRecipe, problem: Problem, trained_on: Problem | None = None) -> Solver:
+    """`trained_on` is the `problem` less the rows that a contest holds out."""
     shrink = recipe.start.shrink or max(side.embedding_shrink for side in problem.moments)
-    return recipe.model_copy(update={"start": recipe.start.model_copy(update={"shrink": shrink})})
+    settings = recipe.model_copy(update={"start": recipe.start.model_copy(update={"shrink": shrink})})
+    solver = {"saddle": EmbeddingSolver, "entropic": PriorSolver}.get(recipe.objective) or solver_for(recipe.objective)
+    return solver(trained_on or problem, settings, (recipe.data.noise, recipe.data.target_noise))
 
 
 def assemble(recipe: TextToImageRecipe, shards: Any) -> tuple[Solver, Validator]:
     validator = EmbeddingValidator(problem := problem_of(recipe, shards), recipe)
-    return embedding_solver(_with_shrink(recipe, problem), validator.problem), validator
+    return embedding_solver(recipe, problem, validator.problem), validator
