@@ -47,7 +47,8 @@ def measure(part: str, data: Path, scratch: Path) -> dict:
         *PROGRAM, "shards", "build", *_files(scratch, "added"), "--held-out", 0, "--pairs", _PAIRS, "--out", shards[1]
     )
     counts, test = {"unpaired": 0, "both": _PAIRS}, _files(scratch, "left")
-    return {name: _run("prior", scratch / name, shards, test, f"data.pairs={count}") for name, count in counts.items()}
+    found = {name: _run("prior", scratch / name, shards, test, f"data.pairs={count}") for name, count in counts.items()}
+    return found | {"pairs": _run("prior", scratch / "alone", shards[1:], test, "pair_share=1", "train.steps=60")}
 
 
 def main() -> None:

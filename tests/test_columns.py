@@ -103,9 +103,9 @@ def test_the_report_shows_the_columns_and_apply_flags_rows_far_outside(cli, tmp_
     cli("fit", "x.csv", "y.csv", "--out", "run")
     page = (tmp_path / "run/report.html").read_text()
     assert all(words in page for words in ("$rain_&lt;b&gt;$", "% zeros", 'alt="columns"', "(winner)"))
-    apply("run", "x.csv", "same.csv", None, None, None, False)
+    apply("run", "x.csv", "same.csv", None, None, None, False, {}, False)
     assert "warning" not in capsys.readouterr().err
     new.loc[[4, 9], "plain"] = 50
     new.head(10).to_csv("new.csv", index=False)
-    apply("run", "new.csv", "out.csv", None, None, None, False)
+    apply("run", "new.csv", "out.csv", None, None, None, False, {}, False)
     assert "data rows 5, 10" in capsys.readouterr().err

@@ -61,8 +61,18 @@ def test_own_ranks_listen_on_loopback_and_end_together(shards, tmp_path, victim)
 
 def report_threads_at_exit(*words):
     """The program, which at last names its threads that are left."""
-    names = "[open(file).read().strip() for file in glob.glob('/proc/self/task/*/comm')]"
-    script = f"import atexit, glob; atexit.register(lambda: print('left:', {names})); import monge_dist.__main__"
+    script = """
+import atexit, contextlib, glob
+
+@atexit.register
+def report():
+    print("left:")
+    for file in glob.glob("/proc/self/task/*/comm"):
+        with contextlib.suppress(OSError):  # a thread may end meanwhile
+            print(open(file).read())
+
+import monge_dist.__main__
+"""
     return [sys.executable, "-c", script, *map(str, words)]
 
 
@@ -83,6 +93,7 @@ def test_no_thread_of_gloo_is_left_when_python_shuts_down(shards, tmp_path, engi
     words = ["train", "products", "--out", tmp_path / "run", *tiny(shards, *f"engine.kind={engine}".split())]
     for output, code in on_two_ranks(report_threads_at_exit(*words), tmp_path):
         assert code == 0, output
+        assert "left:" in output, output
         assert "gloo" not in output.split("left:")[1]
 
 

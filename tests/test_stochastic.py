@@ -88,6 +88,24 @@ def test_pairs_teach_what_the_cost_cannot():
     assert (transport.mean(x).numpy() * x).mean() < -0.3  # without them, +0.6
 
 
+def test_pairs_are_read_as_their_sides_are_and_count_beside_weighted_rows():
+    x, y = (pandas.DataFrame(normal(1000, 2, seed), columns=["a", "b"]).assign(w=1.0) for seed in (0, 1))
+    partners = -x[["w", "b", "a"]]
+    partners.loc[0, "a"] = -9999
+    options = {"source_weights": "w", "target_weights": "w", "settings": {"train.steps": 150, "bank": 256}}
+    transport = monge_dist.fit(x, y, epsilon=1, pairs=(x, partners), **options)
+    assert (transport.mean(x) * x[["a", "b"]]).to_numpy().mean() < -0.3
+
+
+def test_own_networks_and_a_constant_column_of_a_thin_table(tmp_path):
+    x, y = normal(30, 20), normal(30, 20, 1) * (np.arange(20) > 0)
+    own = {"map": torch.nn.Linear, "potential": torch.nn.Linear(20, 1), "settings": QUICK}
+    monge_dist.fit(x, y, epsilon=50, **own).save(tmp_path / "map.safetensors")
+    draws = monge_dist.load(tmp_path / "map.safetensors", map=torch.nn.Linear).sample(x, 4)
+    assert not draws[..., 0].any()
+    assert float(draws[..., 1:].std()) == pytest.approx(1, abs=0.2)
+
+
 def test_a_seed_gives_the_same_draws_however_the_rows_are_batched(transport, tmp_path):
     x = torch.randn(3000, 3)
     whole = transport.sample(x, 3, seed=5)
@@ -125,13 +143,13 @@ def test_less_variety_keeps_the_targets_spread(transport):
 
 def test_apply_writes_the_draws_or_the_mean_of_the_python_calls(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.save("x.npy", x := normal(300, 2).astype(np.float32))
+    np.save("x.npy", x := normal(150, 2).astype(np.float32).repeat(2, axis=0))
     np.save("y.npy", normal(300, 2, 1))
     cli("fit", "x.npy", "y.npy", "--out", "run", "--epsilon", 1, "train.steps=3")
     transport = monge_dist.load("run")
     for words, expected in {
         "": transport.sample(x, seed=0),
-        "--samples 3 --seed 4 --variety 0.5": transport.sample(x, 3, 4, 0.5),
+        "--samples 300 --seed 4 --variety 0.5": transport.sample(x, 300, 4, 0.5),
         "--mean": transport.mean(x),
     }.items():
         cli("apply", "run", "x.npy", "--out", "out.npy", *words.split())
@@ -148,6 +166,8 @@ def test_a_stochastic_map_is_fine_tuned(bank):
     first = monge_dist.fit(x, y, epsilon=2, settings=QUICK | {"bank": bank, "map.width": 24})
     tuned = monge_dist.fit(x, y, init=first, settings={"train.steps": 1, "map.lr": 1e-9})
     torch.testing.assert_close(tuned.mean(x), first.mean(x))
+    shifted = monge_dist.fit(x, y + 5, init=first, settings={"train.steps": 1, "map.lr": 1e-9})
+    torch.testing.assert_close(shifted.mean(x), first.mean(x) + 5, atol=1e-3, rtol=0)
     with pytest.raises(MongeError, match="epsilon"):
         monge_dist.fit(x, y, epsilon=2, init=monge_dist.fit(x, y, solver="saddle", settings={"train.steps": 1}))
 
@@ -158,6 +178,7 @@ def test_a_stochastic_map_is_fine_tuned(bank):
         ({"epsilon": 0}, "epsilon"),
         ({"epsilon": float("nan")}, "epsilon"),
         ({"epsilon": 1, "solver": "two_way"}, "needs objective=entropic"),
+        ({"epsilon": 1, "map": torch.nn.Linear(2, 2)}, "a function that makes it"),
         ({"solver": "entropic"}, "with an epsilon"),
         ({"pairs": (normal(20, 2), normal(20, 2))}, "give an epsilon"),
         ({"epsilon": 1, "pairs": (normal(20, 2), normal(21, 2))}, "20 source rows and 21 target rows"),

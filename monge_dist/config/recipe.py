@@ -87,6 +87,11 @@ class TransportRecipe(Recipe, specs.SolverSettings):
             raise ValueError(f"epsilon needs objective=entropic, not {self.objective}; see the recipe `prior`")
         if self.objective == "entropic" and (self.task == "lighting" or (self.task == "arrays" and not self.epsilon)):
             raise ValueError("objective=entropic is for text to image, and for arrays with an epsilon")
+        if self.objective == "entropic" and hasattr(type(getattr(self.map.kind, "value", None)), "parameters"):
+            raise ValueError(
+                "a stochastic map's network has further outputs, for its mixture; "
+                "give map= a function that makes it from (inputs, outputs)"
+            )
         if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine"):
             raise ValueError(
                 f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}; set objective=saddle"

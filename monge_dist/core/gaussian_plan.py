@@ -49,7 +49,7 @@ class GaussianPlan:
         _, sizes, directions = torch.linalg.svd(left_over.sqrt()[:, None] * axes, full_matrices=False)
         return GaussianPlan(
             linear=torch.linalg.pinv(a).T @ left[:, :count] * correlations @ axes[:count],
-            factor=sizes[:, None] * directions,
+            factor=(sizes[:, None] * directions)[sizes > 1e-6 * sizes[0]],  # a constant column has no spread to draw
             precision=whiten / left_over @ whiten.T,
             target_precision=whiten @ whiten.T,
         )

@@ -31,7 +31,7 @@ class ArrayDistribution(Distribution):
     moment_rows = 2**40
 
     def __init__(self, data: Any, weights: Any = None, columns: list[str] | None = None, role: str = "source") -> None:
-        self.is_in_order = bool(columns)
+        self.chosen_columns = columns
         self._hold(Samples.read(data, weights, role, columns))
 
     def _hold(self, samples: Samples) -> None:
@@ -117,7 +117,7 @@ class ArrayDistribution(Distribution):
         require_directions(self.samples.values, self.origin)
 
     def aligned_to(self, source: Distribution, by_position: bool) -> Distribution:
-        if self.is_in_order or not isinstance(source, ArrayDistribution):
+        if self.chosen_columns or not isinstance(source, ArrayDistribution):
             return self
         (aligned := self.configured())._hold(self.samples.aligned_to(source.samples, by_position))
         return aligned

@@ -146,6 +146,10 @@ class Distribution(ABC):
     def effective_rows(self) -> float:
         return len(self)
 
+    def stored_rows(self) -> float:
+        """As `effective_rows`, but without the repeats of a weighted mix."""
+        return self.effective_rows()
+
     def distinct_rows(self, count: int) -> Tensor:
         """A sample in which nothing recurs because of its weight, or as a copy."""
         return self.sample(min(count, SAMPLE_ROWS))

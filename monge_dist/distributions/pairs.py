@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from monge_dist.config.errors import MongeError
+from monge_dist.core.layout import HostArrays
 from monge_dist.core.protocols import RowFunction, Stream
 from monge_dist.core.ragged import Rows
+from monge_dist.data.samples import as_sheet
 from monge_dist.data.stream import BatchShare, Blocks, RowBlocks
 from monge_dist.distributions.arrays import ArrayDistribution
 from monge_dist.distributions.base import Distribution
@@ -28,6 +30,7 @@ class Pairs:
     partner: str
     rows: int
     checksum: str
+    fences: tuple[Tensor, Tensor] | None = None  # each side is clipped to its own, as the unpaired rows are
 
     @staticmethod
     def of_tables(tables: Any, source: Distribution, target: Distribution) -> "Pairs":
@@ -56,11 +59,14 @@ class Pairs:
     def stream(self, share: BatchShare, device: torch.device, encode: Any, blur: RowFunction | None) -> Stream:
         """Of (x, y). Only x is blurred."""
         source = self.source
-        side = source.configured(
-            blocks=self.open(),
-            seed=(*source.seed, 3),
-            lay_out=lambda rows: source.lay_out(rows) | {"partner": np.asarray(rows[self.partner])},
-        )
+
+        def lay_out(rows: Rows) -> HostArrays:
+            if self.fences:
+                fields = zip((source.field, self.partner), self.fences, strict=True)
+                rows = rows | {field: np.asarray(rows[field]).clip(*ends.numpy()) for field, ends in fields}
+            return source.lay_out(rows) | {"partner": np.asarray(rows[self.partner])}
+
+        side = source.configured(blocks=self.open(), seed=(*source.seed, 3), lay_out=lay_out)
         stream: Any = Distribution.stream(side, share, device, encode, blur)
         points = stream.finish
 
@@ -72,7 +78,9 @@ class Pairs:
 
 
 def _values(table: Any, side: Distribution, role: str) -> np.ndarray:
-    own: Any = ArrayDistribution(table, role=f"{role} of the pairs").aligned_to(side, by_position=True)
+    sheet = as_sheet(table, role := f"{role} of the pairs")
+    columns = side.names if side.names and sheet.has(side.names) else getattr(side, "chosen_columns", None)
+    own: Any = ArrayDistribution(sheet, None, columns, role).aligned_to(side, by_position=True)
     if own.dim != side.dim:
         raise MongeError(f"{own.origin} has {own.dim} columns, and {side.origin} has {side.dim}")
     return np.asarray(own.samples.values)

@@ -84,6 +84,9 @@ class ShardDistribution(Distribution):
     def vector_blocks(self) -> Blocks:
         return self.set.part(self.part, [self.field])
 
+    def stored_rows(self) -> float:
+        return self.set.manifest.parts[self.part].rows
+
     def checksum(self) -> str:
         return self.set.fingerprint + self.part
 

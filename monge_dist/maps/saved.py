@@ -64,4 +64,7 @@ def _of_checkpoint(file: Location) -> dict[str, Any]:
         key: {name.removeprefix(prefix): w for name, w in state["average"].items() if name.startswith(prefix)}
         for key, prefix in (("weights", "map."), ("potential", "potential."))
     }
-    return state | weights | {"diagnosis": {"values": {}, "notes": ["A checkpoint has no error estimate."]}}
+    notes = ["A checkpoint has no error estimate."]
+    if state["description"].get("stochastic"):
+        notes.append("A variety below 1 is tuned to the map only at the end of its run, so it is rough here.")
+    return state | weights | {"diagnosis": {"values": {}, "notes": notes}}

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
 from itertools import chain
@@ -56,15 +56,17 @@ class TransportMap(nn.Module):
         if cost is None and description.cost and ":" not in description.cost.name:
             self.cost = Cost.of(description.cost)
         with torch.random.fork_rng(devices=[]):  # the first weights are only replaced
-            form = description.closed_form
-            self.network = (
-                restore_form(form, saved.weights["map"], description.on_sphere) if form else build_map(description)
-            )
+            form, built = description.closed_form, description
+            if stochastic := description.stochastic:  # drawing needs no potential, which may be a user's code
+                built = description.model_copy(update={"stochastic": stochastic.model_copy(update={"potential": None})})
+            self.network = restore_form(form, saved.weights["map"], description.on_sphere) if form else build_map(built)
             is_at_hand = spec and (":" not in spec.kind or isinstance(spec.kind, Asked))
             self.potential_network = build_potential(description, spec) if spec and is_at_hand else None
         self.rules = ColumnRules(**saved.weights["columns"]) if "columns" in saved.weights else None
         for name, network in self._networks().items():
-            network.load_state_dict(saved.weights[name])
+            network.load_state_dict(
+                {k: v for k, v in saved.weights[name].items() if not k.startswith("bank_potential.")}
+            )
         self.requires_grad_(False).eval()
         self.source_columns = Columns(description.source_dim, description.source_names, description.source_left_out)
         self.target_columns = Columns(description.target_dim, description.target_names)
@@ -256,8 +258,15 @@ class TransportMap(nn.Module):
         view.call = self._mean
         return view
 
+    def in_pieces(self, x: np.ndarray) -> Iterator[Tensor]:
+        """The rows of its call, a few at a time where each row has many draws."""
+        if self.draws.n == 1:
+            return iter([self(x)])
+        rows = self.source_columns.read(x)[0].to(self.device)
+        return (piece.flatten(0, 1) for piece in self._pieces_of_draws(rows, self.draws))
+
     def as_saved(self) -> SavedMap:
-        weights = {name: network.state_dict() for name, network in self._networks().items()}
+        weights = {name: self.saved.weights[name] | network.state_dict() for name, network in self._networks().items()}
         return replace(self.saved, weights=self.saved.weights | weights)
 
     def _map(self, x: Any) -> Tensor:
@@ -276,6 +285,10 @@ class TransportMap(nn.Module):
         found = self.network.sample(self.rules.tame(x) if self.rules else x, keys, variety)
         return self.rules(found) if self.rules else found
 
+    def _pieces_of_draws(self, x: Tensor, draws: Draws) -> Iterator[Tensor]:
+        sample = draws.in_turn(self._sample, row_hashes(x if self.description.needs_fp64 else x.float()))
+        return map(sample, x.split(max(1, _PIECE_ROWS.get(x.device.type, len(x)) // draws.n)))
+
     def _drawn(self, given: Any, draws: Draws, is_flat: bool) -> Any:
         """[B, n, m]; or if `is_flat`, as `forward` gives rows."""
         captions = None if isinstance(given, Captions) else as_captions(given)
@@ -291,8 +304,7 @@ class TransportMap(nn.Module):
             is_numbers = x.dim() == 1 and self.source_columns.dim == 1
             x = (x[:, None] if is_numbers else x).to(self.device)
             shape, x = list(x.shape[:-1]), x.reshape(-1, *x.shape[-1:])
-            sample, size = draws.in_turn(self._sample, row_hashes(x)), _PIECE_ROWS.get(x.device.type, len(x))
-            found = torch.cat(list(map(sample, x.split(max(1, size // draws.n)))))
+            found = torch.cat(list(self._pieces_of_draws(x, draws)))
             found = found.squeeze(2) if is_numbers and is_flat else found
         if not is_flat:
             return found.reshape(*shape, *found.shape[1:])

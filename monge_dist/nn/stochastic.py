@@ -145,8 +145,7 @@ def choose(weights: Tensor, noise: Tensor) -> Tensor:
 
 
 def row_hashes(rows: Tensor) -> np.ndarray:
-    """The same in fp32 and in fp64."""
-    return vector_hashes(rows.detach().float().cpu().numpy())
+    return vector_hashes(rows.detach().double().cpu().numpy())
 
 
 def _limited(log_scales: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class EntropicSolver(Solver):
         source, target = units.source.moments_of(problem.moments[0]), units.target.moments_of(problem.moments[1])
         x, y = (problem.cost.project(side.sample(_START_ROWS)) for side in problem.sides)
         model = self._cost_model(units, x, y)
-        self.model, self.standard_target = model, target
+        self.units, self.model, self.standard_target = units, model, target
         shrink = self.settings.start.shrink or max(map(oracle_shrink, problem.moments))
         plan = GaussianPlan.of(source, target, model.coupling, epsilon, shrink)
 
@@ -78,6 +78,10 @@ class EntropicSolver(Solver):
         stochastic = Stochastic(epsilon=epsilon, shape=shape, bank=0, potential=None)
         self.scheme = SaddleScheme(self, self._started(stochastic, units, plan, x), plan, model, y)
         return self.scheme.networks
+
+    def adapt(self) -> None:
+        """A fine-tuned map takes this problem's means and spreads, as its potential does."""
+        self.networks["map"].load_state_dict(self.units.state_dict(), strict=False)
 
     def streams(self, share: BatchShare, device: torch.device) -> dict[str, Any]:
         stochastic, source = self.description.stochastic, self.problem.source

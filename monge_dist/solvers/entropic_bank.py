@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist.core.gaussian_plan import GaussianPlan, QuadraticModel
+from monge_dist.core.hardware import default_device
 from monge_dist.core.points import Points, vectors
 from monge_dist.core.protocols import Phase, Stream
 from monge_dist.nn.standard import StandardPotential
@@ -23,7 +24,7 @@ class BankScheme:
         self.solver, self.transport, self.networks = solver, transport, {"map": transport}
         self.epsilon, self.unit = float(solver.problem.epsilon or 0), solver.problem.quadratic_unit
         pairs = _PAIR_WORTH * solver.problem.pairs.rows if solver.problem.pairs else 0
-        self.pair_share = float(solver.settings.pair_share or pairs / (pairs + len(solver.problem.source)))
+        self.pair_share = float(solver.settings.pair_share or pairs / (pairs + solver.problem.source.stored_rows()))
         assert transport.bank_potential
         self.potential: StandardPotential = transport.bank_potential
         self.potential.curvature.copy_(plan.precision - plan.target_precision)
@@ -36,6 +37,8 @@ class BankScheme:
     def likely_rows(self, x: Tensor, y: Tensor) -> float:
         """The effective number of the rows `y` that a typical x chooses among."""
         w = self._standard(y)
+        if not self.unit:  # a user's cost may hold tensors there
+            x, y = (side.to(default_device()) for side in (x, y))
         return float(1 / self._logits(x, y, w, self.potential(w)).softmax(dim=1).square().sum(dim=1).median())
 
     def phases(self, *streams: Stream) -> Sequence[Phase]:
@@ -74,7 +77,7 @@ class BankScheme:
 
     def _logits(self, x: Tensor, y: Tensor, w: Tensor, heights: Tensor) -> Tensor:
         if not self.unit:
-            return (heights - self.solver.problem.cost.pairwise(x, y) / self.epsilon).float()
+            return (heights - self.solver.problem.cost.pairwise(x, y).to(w.device) / self.epsilon).float()
         # The rest of a quadratic cost depends on one side alone, and would drown this part's digits.
         source, target = self.transport.source, self.transport.target
         scales = (source.spread * target.spread * (self.unit / self.epsilon)).float()

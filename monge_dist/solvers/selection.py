@@ -41,6 +41,7 @@ class SelectingValidator(Validator):
             (source, x), (target, y) = map(Columns.cleaned, problem.sides)
             self.columns, self.uncut = (source, target), problem.on(x, y).within(source.bounds, target.bounds)
             problem = self.uncut.on(x.clipped(source.fences), y.clipped(target.fences))
+            problem.pairs = problem.pairs and replace(problem.pairs, fences=(source.fences, target.fences))
         super().__init__(problem)
         families = [name for name in candidates if name != NETWORK and not problem.epsilon and problem.has_closed_forms]
         self.contest = Contest(self.uncut, self.columns, families)

@@ -80,7 +80,7 @@ def _mapped(transport: TransportMap, chunks: Iterator[np.ndarray]) -> Iterator[T
         if transport.rules and not transport.is_backwards:
             places = transport.is_far(chunk).nonzero()[:, 0] + rows + 1
             rows, far, first = rows + len(chunk), far + len(places), [*first, *places[:5].tolist()][:5]
-        yield from map(transport, np.array_split(chunk, min(transport.draws.n, len(chunk))))
+        yield from transport.in_pieces(chunk)
     if far:
         print(
             f"warning: {far:,} of {rows:,} rows lie far outside the source that the map was fitted to, so their "

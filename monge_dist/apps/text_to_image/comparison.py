@@ -77,7 +77,9 @@ class Comparison:
         device, part = self.images.device, self.shards.part("image", ["image"])
         if not len(part):
             raise MongeError(f"{self.shards} has no training images")
-        chunks = rechunk(part.spread_blocks(most := _CHECKED_IMAGES[device.type]), 4096)
+        parts = [part, self.shards.part("pairs", ["image"])] if self.shards.manifest.kept_pairs else [part]
+        most = _CHECKED_IMAGES[device.type]
+        chunks = rechunk((rows for own in parts for rows in own.spread_blocks(most)), 4096)
         checked = {name: output[:_CHECKED_OUTPUTS] for name, output in outputs.items()}
         for name, scores in copy_scores(checked, (to_tensor(rows["image"], device) for rows in chunks)).items():
             self.found.scores.setdefault(name, {}).update(scores)

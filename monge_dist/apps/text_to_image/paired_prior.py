@@ -1,4 +1,4 @@
-"""What true pairs would give: the stochastic solver, learning from nothing but the pairs that the shards keep."""
+"""What true pairs would give: the stochastic solver, trained from its closed-form start on the kept pairs alone."""
 
 from typing import Any
 

@@ -41,7 +41,8 @@ class _OnEmbeddings(Solver):
 class PriorSolver(_OnEmbeddings, EntropicSolver):
     def adapt(self) -> None:
         """The fewer the captions, the further a new one lies from them all, and the more noise they need."""
-        growth = max(1, _MANY_CAPTIONS / len(self.problem.source)) ** 0.6
+        super().adapt()
+        growth = max(1, _MANY_CAPTIONS / self.problem.source.stored_rows()) ** 0.6
         stated = self.settings.data.noise
         self.noise = max(stated, min(stated * growth, _MOST_NOISE)), self.noise[1]
 
