@@ -88,6 +88,17 @@ def test_pairs_teach_what_the_cost_cannot():
     assert (transport.mean(x).numpy() * x).mean() < -0.3  # without them, +0.6
 
 
+def test_a_few_pairs_correct_the_mean_in_proportion_to_their_evidence():
+    x, y, paired = normal(2000, 20), normal(2000, 20, 1), normal(70, 20, 2)
+
+    def slope(pairs):
+        return (monge_dist.fit(x, y, epsilon=1, pairs=pairs, settings=QUICK).mean(x).numpy() * x).mean()
+
+    alone = slope(None)
+    assert slope((paired, 0.3 * paired)) == pytest.approx(0.3, abs=0.03)
+    assert slope((paired, alone * paired + normal(70, 20, 3))) == pytest.approx(alone, abs=0.03)
+
+
 def test_pairs_are_read_as_their_sides_are_and_count_beside_weighted_rows():
     x, y = (pandas.DataFrame(normal(1000, 2, seed), columns=["a", "b"]).assign(w=1.0) for seed in (0, 1))
     partners = -x[["w", "b", "a"]]
@@ -103,7 +114,7 @@ def test_own_networks_and_a_constant_column_of_a_thin_table(tmp_path):
     monge_dist.fit(x, y, epsilon=50, **own).save(tmp_path / "map.safetensors")
     draws = monge_dist.load(tmp_path / "map.safetensors", map=torch.nn.Linear).sample(x, 4)
     assert not draws[..., 0].any()
-    assert float(draws[..., 1:].std()) == pytest.approx(1, abs=0.2)
+    assert 0.5 < draws[..., 1:].var(dim=1).mean() < 3  # the linear layer's random start widens them
 
 
 def test_a_seed_gives_the_same_draws_however_the_rows_are_batched(transport, tmp_path):

@@ -133,7 +133,7 @@ class SolverSettings(Networks):
     mixture: int = Field(16, gt=0, le=1024)
     """With `epsilon` and a bank: Gaussians in each row's conditional."""
     pair_share: float | None = Field(None, gt=0, le=1)
-    """With [pairs](stochastic.md#pairs): their share of the map's loss. Unset, each counts as two unpaired rows."""
+    """With [pairs](stochastic.md#pairs): their share of the map's loss. Unset, it follows from their number."""
     bank: int | None = Field(None, ge=0, le=2**17)
     """With `epsilon`: target rows that each update weighs, or 0 for [none](stochastic.md#two-schemes). Unset, 2,048 if
     so many resolve the plan."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from monge_dist.config.errors import MongeError
 from monge_dist.core.layout import HostArrays
 from monge_dist.core.protocols import RowFunction, Stream
-from monge_dist.core.ragged import Rows
+from monge_dist.core.ragged import Rows, rechunk
 from monge_dist.data.samples import as_sheet
 from monge_dist.data.stream import BatchShare, Blocks, RowBlocks
 from monge_dist.distributions.arrays import ArrayDistribution
@@ -61,9 +61,7 @@ class Pairs:
         source = self.source
 
         def lay_out(rows: Rows) -> HostArrays:
-            if self.fences:
-                fields = zip((source.field, self.partner), self.fences, strict=True)
-                rows = rows | {field: np.asarray(rows[field]).clip(*ends.numpy()) for field, ends in fields}
+            rows = self._clipped(rows)
             return source.lay_out(rows) | {"partner": np.asarray(rows[self.partner])}
 
         side = source.configured(blocks=self.open(), seed=(*source.seed, 3), lay_out=lay_out)
@@ -75,6 +73,14 @@ class Pairs:
 
         stream.finish = finish
         return stream
+
+    def whole(self, device: torch.device) -> tuple[Any, Tensor]:
+        rows = self._clipped(next(rechunk(self.open().blocks(), self.rows)))
+        return self.source.points(rows, device), self.source.tensor(rows[self.partner]).to(device)
+
+    def _clipped(self, rows: Rows) -> Rows:
+        fields = zip((self.source.field, self.partner), self.fences or (), strict=False)
+        return rows | {field: np.asarray(rows[field]).clip(*ends.numpy()) for field, ends in fields}
 
 
 def _values(table: Any, side: Distribution, role: str) -> np.ndarray:

@@ -66,5 +66,5 @@ def _of_checkpoint(file: Location) -> dict[str, Any]:
     }
     notes = ["A checkpoint has no error estimate."]
     if state["description"].get("stochastic"):
-        notes.append("A variety below 1 is tuned to the map only at the end of its run, so it is rough here.")
+        notes.append("Only the end of a run tunes a variety below 1, and corrects the map by a few pairs.")
     return state | weights | {"diagnosis": {"values": {}, "notes": notes}}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +29,7 @@ _LEAST_LIKELY_ROWS = 12  # of a bank, for a typical x. With fewer, its nearest r
 _START_ROWS = 4096
 _PULL = 0.25  # of the target's spread
 _LEADING = 64
+_PAIRS_PER_DIM = 4
 _SHEARS = 4
 
 
@@ -51,6 +53,12 @@ class EntropicSolver(Solver):
     def is_static(self) -> bool:  # type: ignore[override]
         return isinstance(self.scheme, BankScheme)
 
+    @property
+    def trains_on_pairs(self) -> bool:
+        """The network would learn a few by heart, so those only correct it at the end."""
+        pairs = self.problem.pairs
+        return bool(pairs and (self.settings.pair_share or pairs.rows >= _PAIRS_PER_DIM * self.problem.source.dim))
+
     def build(self) -> dict[str, Any]:
         problem, epsilon = self.problem, self.problem.epsilon
         assert epsilon
@@ -65,14 +73,14 @@ class EntropicSolver(Solver):
         plan = GaussianPlan.of(source, target, model.coupling, epsilon, shrink)
 
         rank, bank = len(plan.factor), self.settings.bank
-        if bank == 0 and problem.pairs:
-            raise MongeError("pairs need a bank; leave the key bank unset")
+        if bank == 0 and self.trains_on_pairs:
+            raise MongeError("training on pairs needs a bank; leave the key bank unset")
         if bank != 0:
             rows = min(bank or _BANK_ROWS, len(problem.target))
             shape = MixtureShape(rank, min(rank, _LEADING), self.settings.mixture)
             stochastic = Stochastic(epsilon=epsilon, shape=shape, bank=rows, potential=self.settings.potential)
             self.scheme: Any = BankScheme(self, self._started(stochastic, units, plan, x), plan, model)
-            if bank or problem.pairs or self.scheme.likely_rows(x[:256], y[:rows]) >= _LEAST_LIKELY_ROWS:
+            if bank or self.trains_on_pairs or self.scheme.likely_rows(x[:256], y[:rows]) >= _LEAST_LIKELY_ROWS:
                 return self.scheme.networks
         shape = MixtureShape(rank, min(rank, _LEADING), 1, _SHEARS * (rank > 1))
         stochastic = Stochastic(epsilon=epsilon, shape=shape, bank=0, potential=None)
@@ -94,7 +102,7 @@ class EntropicSolver(Solver):
         streams["noise"] = NoiseStream(
             1 if stochastic.bank else 1 + stochastic.shape.rank, share, (*source.seed, 2), device
         )
-        if pairs := self.problem.pairs:
+        if self.trains_on_pairs and (pairs := self.problem.pairs):
             streams["pairs"] = pairs.stream(share, device, self.encoder(True), self.blur(True, device))
         return streams
 
@@ -107,6 +115,8 @@ class EntropicSolver(Solver):
     @torch.no_grad()
     def complete(self, networks: nn.ModuleDict) -> None:
         transport: Any = networks["map"]
+        if not self.trains_on_pairs and (pairs := self.problem.pairs):
+            _correct(transport, *pairs.whole(transport.linear.device))
         source = self.problem.source
         rows = source.training_rows(SAMPLE_ROWS // (1 + 4 * bool(source.token_dim)))
         pieces = (source.points(piece, transport.linear.device) for piece in rechunk([rows], 1024))
@@ -142,3 +152,12 @@ class EntropicSolver(Solver):
         transport.factor.copy_(plan.factor)
         self._set_faithful_end(transport, z := transport.standard(x), z @ transport.linear)
         return transport
+
+
+def _correct(transport: StochasticMap, x: Points, y: Tensor) -> None:
+    """By ridge regression of what the mean misses on these pairs, whose strength leaves one out at a time."""
+    from sklearn.linear_model import RidgeCV
+
+    misses = transport.target.standardize(y) - transport.conditional(x).mean
+    ridge = RidgeCV(np.logspace(0, 7, 29), fit_intercept=False).fit(transport.standard(x).cpu(), misses.cpu())
+    transport.linear += torch.from_numpy(ridge.coef_).to(transport.linear).view_as(transport.linear.T).T
