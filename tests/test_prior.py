@@ -60,6 +60,15 @@ def test_the_paired_prior_learns_from_the_kept_pairs_and_ours_only_as_asked(pair
     assert "keeps 1080" in cli("train", "prior", "--out", tmp_path / "x", *words, "data.pairs=5000", fails=True)
 
 
+def test_the_paired_prior_reads_no_recipe_from_the_working_folder(paired_shards, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prior").write_text("not a recipe")
+    words = [f"data.shards={paired_shards(100)}", "train.steps=2", "engine.kind=single"]
+    cli("train", "embeddings", "--out", "run", *words)
+    cli("evaluate", "run")
+    assert "paired_prior_mean" in json.loads((tmp_path / "run/report.json").read_text())["scores"]
+
+
 def test_ranks_pieces_and_a_resume_change_nothing(paired_shards, cli, tmp_path):
     words = [f"data.shards={paired_shards(100)}", *SMALL.split(), "train.schedule=constant", "train.warmup=0"]
 
