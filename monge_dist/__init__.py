@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from monge_dist.distributions.pairs import Pairs
     from monge_dist.distributions.shards import ShardDistribution, ShardTable
     from monge_dist.estimator import MongeTransport
+    from monge_dist.maps.conditional import ConditionalMap
     from monge_dist.maps.transport_map import TransportMap
     from monge_dist.metrics.diagnosis import Diagnosis
     from monge_dist.metrics.paired import sliced_wasserstein
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from monge_dist.problem import Problem
     from monge_dist.solvers.base import NoSolver, Solver
     from monge_dist.solvers.choice import solver_for
+    from monge_dist.solvers.conditional import ConditionalSolver
+    from monge_dist.solvers.conditional_selection import ConditionalValidator
     from monge_dist.solvers.entropic import EntropicSolver
     from monge_dist.solvers.likelihood import LikelihoodSolver
     from monge_dist.solvers.saddle import SaddleSolver
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "TransportMap": "maps.transport_map",
+    "ConditionalMap": "maps.conditional",
     "MongeTransport": "estimator",
     "load_decoder": "apps.text_to_image.pictures",
     "Problem": "problem",
@@ -46,6 +50,7 @@ _HOMES = {
     "TwoWaySolver": "solvers.two_way",
     "EntropicSolver": "solvers.entropic",
     "LikelihoodSolver": "solvers.likelihood",
+    "ConditionalSolver": "solvers.conditional",
     "NoSolver": "solvers.base",
     "solver_for": "solvers.choice",
     "SolverSettings": "config.specs",
@@ -53,6 +58,7 @@ _HOMES = {
     "Stream": "core.protocols",
     "Validator": "solvers.validator",
     "SelectingValidator": "solvers.selection",
+    "ConditionalValidator": "solvers.conditional_selection",
     "Validation": "core.protocols",
     "Diagnosis": "metrics.diagnosis",
     "sliced_wasserstein": "metrics.paired",

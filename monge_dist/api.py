@@ -21,6 +21,13 @@ def fit(
     *,
     epsilon: float | None = None,
     pairs: Any = None,
+    source_condition: Any = None,
+    target_condition: Any = None,
+    held_out_conditions: Any = None,
+    unbalanced: bool | float | None = None,
+    source_where: str | None = None,
+    target_where: str | None = None,
+    representation: str | None = None,
     source_weights: Any = None,
     target_weights: Any = None,
     solver: Any = None,
@@ -39,6 +46,11 @@ def fit(
     - `cost`: a name, a `Cost`, or a function from tensors [B, n] and [B, m] to [B]. Unset, `"quadratic"`.
     - `epsilon`: in the cost's units. With it, T draws from the [entropic plan](stochastic.md), and may also learn from
       `pairs`: two tables (x, y) whose rows belong together.
+    - `source_condition`, `target_condition`: names of columns, or a value for each row. T then takes a
+      [condition](conditions.md). `held_out_conditions` is a list of those to leave out and score.
+    - `unbalanced`: True, or τ in the cost's units, lets [mass grow and shrink](unbalanced.md); see `T.mass`.
+    - `source_where`, `target_where`: choose rows, as `"day=2"` does. Without a `target`, it is the source's other rows.
+    - `representation`: of an AnnData, `"X"`, a layer or a key of `obsm`.
     - `source_weights`, `target_weights`: a column's name, or one number for each row.
     - `solver`: a recipe's `objective`, or a subclass of `Solver`. Unset, closed forms compete with one that suits.
     - `map`, `potential`: your own networks, [B, n] → [B, m] and [B, m] → [B], or functions that make them.
@@ -56,18 +68,25 @@ def fit(
     from monge_dist.solvers.validator import Validator
 
     objects = {"objective": solver, "map.kind": map, "potential.kind": potential, "train.init": init}
-    given = {"epsilon": epsilon, "train.seed": seed, "train.max_seconds": max_seconds} | {
-        k: spelled(v) for k, v in objects.items()
+    given: dict[str, Any] = {
+        "epsilon": epsilon,
+        "unbalanced": unbalanced,
+        "train.seed": seed,
+        "train.max_seconds": max_seconds,
     }
+    rows = {"source_where": source_where, "target_where": target_where, "representation": representation}
+    given |= {f"data.{key}": value for key, value in (rows | {"held_out_conditions": held_out_conditions}).items()}
+    given |= {key: spelled(value) for key, value in objects.items()}
     values = {key: value for key, value in given.items() if value is not None} | dict(settings or {})
     with TemporaryDirectory() as scratch:
-        sides = (source, source_weights), (target, target_weights)
-        plan, problem = plan_fit(*sides, cost, values, os.fspath(out or scratch), started, out is None, pairs)
+        data = {"source": source, "source_weights": source_weights, "source_condition": source_condition}
+        data |= {"target": target, "target_weights": target_weights, "target_condition": target_condition}
+        plan, problem = plan_fit(data | {"pairs": pairs}, cost, values, os.fspath(out or scratch), started, out is None)
         if not train(replace(plan, joins_launcher=False, is_kept=out is not None), nproc):
             raise KeyboardInterrupt
         kinds = {"map": plan.recipe.map.kind, "potential": plan.recipe.potential.kind}
         transport = open_map(plan.folder.path, kinds, problem.cost)
-    transport.examples = Validator(problem).shown_rows()
+    transport.examples = Validator(problem.parts[-1]).shown_rows()
     return transport
 
 

@@ -1,9 +1,10 @@
 """Two distributions and a cost."""
 
 import math
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from monge_dist.config.errors import MongeError
 from monge_dist.core.costs import Cost, quadratic
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.hardware import default_device
+from monge_dist.data.tables.cells import listed
 from monge_dist.distributions.base import Distribution
+from monge_dist.distributions.grouping import grouped
 from monge_dist.distributions.pairs import Pairs
+from monge_dist.distributions.rebalancing import Cells, Rebalancing
 
 
 class Problem:
@@ -21,8 +25,12 @@ class Problem:
 
     `source` and `target` are anything that `Distribution.of` takes, and `cost` anything that `Cost.of` does.
     With `epsilon`, find the entropic plan instead; `pairs` are then two tables (x, y) of rows that belong together.
+    The conditions and `unbalanced` are `fit`'s. The problem at each condition is then one of its `parts`.
     `held_out` is the share of a table's rows that is kept for validation, and `seed` draws them.
     """
+
+    rebalanced: Rebalancing | None = None  # how it came from an unbalanced problem
+    frame: Callable[[], Sequence[Gaussian]] | None = None  # of a part: the moments within all parts
 
     def __init__(
         self,
@@ -32,6 +40,10 @@ class Problem:
         *,
         epsilon: float | None = None,
         pairs: Any = None,
+        source_condition: Any = None,
+        target_condition: Any = None,
+        held_out_conditions: Sequence[Any] = (),
+        unbalanced: bool | float = False,
         held_out: float = 0.1,
         seed: int = 0,
     ) -> None:
@@ -39,9 +51,12 @@ class Problem:
             raise MongeError(f"epsilon={epsilon} is not a positive number; without one, the map is deterministic")
         if pairs is not None and not epsilon:
             raise MongeError("only a stochastic map learns from pairs; give an epsilon")
-        self.epsilon = epsilon
+        if not 0 <= unbalanced < math.inf:
+            raise MongeError(f"unbalanced={unbalanced} is neither True nor a positive number")
+        self.epsilon, self.unbalanced, self.held_out_conditions = epsilon, unbalanced, held_out_conditions
         self.cost, self.held_out, self.seed = Cost.of(cost), held_out, seed
-        source, target = Distribution.of(source, "source"), Distribution.of(target, "target")
+        source = Distribution.of(source, "source", condition=source_condition, aside=[target_condition])
+        target = Distribution.of(target, "target", condition=target_condition, aside=[source_condition])
         sides = source, target.aligned_to(source, by_position=self.cost.is_builtin)
         dtype = torch.float64 if any(side.needs_fp64() for side in sides) else torch.float32
         self.source, self.target = self.sides = tuple(
@@ -53,6 +68,42 @@ class Problem:
         else:
             self.pairs = None if pairs is None else Pairs.of_tables(pairs, *self.sides)
         self._probe = self._try_cost() if source.holds_vectors else ""
+        self.grouping = None
+        if source.labels or target.labels:
+            if self.pairs:
+                raise MongeError("a conditional map takes no pairs")
+            # Each condition has its own streams, so they are kept small.
+            lean = [side.configured(mix_blocks=8, keeps_encoded=False) for side in self.sides]
+            self.grouping = grouped(lean[0], lean[1], held_out_conditions, may_shift=not self.cost.on_sphere)
+        elif held_out_conditions:
+            raise MongeError("there are no conditions to hold out; give a target condition")
+
+    @cached_property
+    def parts(self) -> list["Problem"]:
+        """The problem at each of the conditions' anchors, all with one τ. Without conditions, itself."""
+        if not self.grouping:
+            return [self]
+        tau = self._rebalancing().tau if self.unbalanced is True else self.unbalanced
+        _ = self.has_closed_forms  # probed once, for all
+        parts = [self.on(*sides) for sides in self.grouping.sides]
+        for part in parts:
+            part.grouping, part.unbalanced = None, tau
+        return parts
+
+    @cached_property
+    def balanced(self) -> "Problem":
+        """What solvers work on: for an unbalanced problem, the one between its plan's marginals. Else itself."""
+        if not self.unbalanced or self.grouping:
+            return self
+        other = self.on(*(rebalancing := self._rebalancing()).sides())
+        other.unbalanced, other.rebalanced = False, rebalancing
+        return other
+
+    def _rebalancing(self) -> Rebalancing:
+        source, target = (Cells(side, self.cost) for side in self.sides)
+        return Rebalancing(
+            source, target, self.host_cost, self.epsilon, None if self.unbalanced is True else self.unbalanced
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -62,7 +113,14 @@ class Problem:
 
     @property
     def account(self) -> str:
-        return f"{self.source.account}\n{self.target.account}" + (f"\npairs: {self.pairs.rows:,}" if self.pairs else "")
+        lines = [self.source.account, self.target.account, *([f"pairs: {self.pairs.rows:,}"] if self.pairs else [])]
+        if self.grouping:
+            anchors = self.grouping.anchors
+            lines += [
+                f"maps at: {listed([f'({anchors.label(point)})' for point in anchors.points])}",
+                *self.grouping.notes,
+            ]
+        return "\n".join(lines)
 
     @cached_property
     def moments(self) -> tuple[Gaussian, Gaussian]:
@@ -98,7 +156,7 @@ class Problem:
         if self.cost.is_builtin:
             return self.cost
         own, place = self.cost, (default_device(), self.source.dtype)
-        cost = Cost(lambda x, y: own(x.to(*place), y.to(*place)).to(y), on_sphere=own.on_sphere)
+        cost = Cost(partial(_placed, own, place), on_sphere=own.on_sphere)
         cost.is_quadratic = own.is_quadratic
         return cost
 
@@ -108,7 +166,9 @@ class Problem:
 
     def on(self, source: Distribution, target: Distribution) -> "Problem":
         """The same with other rows."""
-        vars(other := copy(self)).pop("moments", None)
+        other = copy(self)
+        for name in ("moments", "parts", "balanced"):
+            vars(other).pop(name, None)
         other.source, other.target = other.sides = source, target
         return other
 
@@ -142,3 +202,7 @@ class Problem:
         device = torch.device("cpu") if cost.is_builtin else default_device()
         values = cost.check(x[:rows].to(device), y[:rows].to(device))
         return "" if cost.is_builtin else " ".join(f"{value:.3g}" for value in values[:16])
+
+
+def _placed(cost: Cost, place: tuple[torch.device, torch.dtype], x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return cost(x.to(*place), y.to(*place)).to(y)

@@ -16,6 +16,7 @@ at work. B is the number of rows in a batch, and n and m are the source's and th
 # What the commands and the loop call on these classes.
 _INTERNAL = {
     "TransportMap": {"caption_reader", "followed_to", "drawing", "averaging", "in_pieces"},
+    "Solver": {"standardize"},
     "Distribution": {"assembler", "vector_blocks", "some_vectors", "blocks", "stored_rows"},
 }
 

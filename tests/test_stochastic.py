@@ -41,7 +41,9 @@ def test_the_mixtures_draws_have_its_mean_and_its_density():
         network.factor.copy_(torch.tensor([[0.6, 0.8], [-0.4, 0.3]]))
         draws = network.sample(torch.ones(1, 1), np.arange(200_000)[None])[0] - network.mean(torch.ones(1, 1))
         grid = torch.cartesian_prod(*[torch.linspace(-8, 8, 300)] * 2)
-        density = network.log_likelihood(network.conditional(torch.ones(len(grid), 1)), grid).softmax(dim=0)
+        density = network.log_likelihood(
+            network.conditional(torch.ones(len(grid), 1)), grid @ network.factor.inverse()
+        ).softmax(dim=0)
     assert draws.mean(dim=0).abs().max() < 0.01
     for moment in (lambda v: v[:, 0] * v[:, 1], lambda v: v[:, 1] ** 2, lambda v: v[:, 0].sin()):
         assert float(moment(draws).mean()) == pytest.approx(float(density @ moment(grid)), abs=0.015)

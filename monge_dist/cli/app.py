@@ -29,6 +29,8 @@ app = Typer(
 app.add_typer(shards.app, name="shards")
 
 Weights = Annotated[str | None, Option(metavar="W", help="Row weights: a column's name, or a one-column table.")]
+Condition = Annotated[str | None, Option(metavar="U", help="Each row's condition: columns, as drug,dose, or a table.")]
+Where = Annotated[str | None, Option(metavar="COLUMN=VALUES", help="Take only these rows: day=2, day=3,7 or day!=4.")]
 Decoder = Annotated[
     str | None, Option(metavar="NAME", help="The decoder's folder or hub name.", show_default="the recipe's")
 ]
@@ -86,7 +88,9 @@ def train(
 @app.command()
 @warnings_held_back()
 def fit(
-    source: Annotated[str, Argument(help="Samples, one per row: .npy, .npz, .safetensors, .parquet, .csv or .txt.")],
+    source: Annotated[
+        str, Argument(help="Samples, one per row: .npy, .npz, .safetensors, .parquet, .csv, .txt or .h5ad.")
+    ],
     target: Annotated[str, Argument(help="Samples of the other distribution. They are not paired with the source's.")],
     out: NewRun,
     overrides: Overrides = None,
@@ -97,6 +101,16 @@ def fit(
         float | None, Option(metavar="E", help="Learn a map that draws from the entropic plan. In the cost's units.")
     ] = None,
     max_seconds: Annotated[float | None, Option(metavar="S", help="Plan the run to end within this time.")] = None,
+    source_condition: Condition = None,
+    target_condition: Condition = None,
+    unbalanced: Annotated[
+        bool, Option("--unbalanced", help="Let mass grow and shrink. The key unbalanced=T sets τ.")
+    ] = False,
+    source_where: Where = None,
+    target_where: Where = None,
+    representation: Annotated[
+        str | None, Option(metavar="KEY", help="Of .h5ad files: a layer or an obsm key.", show_default="X")
+    ] = None,
     source_weights: Weights = None,
     target_weights: Weights = None,
     nproc: Nproc = None,
@@ -106,8 +120,15 @@ def fit(
     from monge_dist.config.loading import parse_overrides
     from monge_dist.launch.fit import plan_fit
 
-    settings = _stated({"epsilon": epsilon, "train.max_seconds": max_seconds}) | parse_overrides(overrides or [])
-    _run(plan_fit((source, source_weights), (target, target_weights), cost, settings, out, started)[0], nproc)
+    keys = {"epsilon": epsilon, "unbalanced": unbalanced or None, "train.max_seconds": max_seconds}
+    rows = {"data.source_where": source_where, "data.target_where": target_where, "data.representation": representation}
+    data: dict[str, str | None] = {
+        "source": source,
+        "source_weights": source_weights,
+        "source_condition": source_condition,
+    }
+    data |= {"target": target, "target_weights": target_weights, "target_condition": target_condition}
+    _run(plan_fit(data, cost, _stated({**keys, **rows}) | parse_overrides(overrides or []), out, started)[0], nproc)
 
 
 def _run(plan: "RunPlan", nproc: int | None) -> None:
@@ -195,13 +216,16 @@ def apply(
         str, Argument(metavar="INPUT", help="A table, shards or captions.txt; for lighting and inpainting, images.")
     ],
     out: Annotated[
-        str, Option(metavar="FILE", help="Ends in .npy, .safetensors, .parquet, .csv or .tsv; for images, a folder.")
+        str, Option(metavar="FILE", help="A .npy, .safetensors, .parquet, .csv, .tsv or .h5ad; for images, a folder.")
     ],
     masks: Annotated[
         str | None, Option(metavar="PATH", help="For inpainting: one mask, or a folder of them. White is the hole.")
     ] = None,
     inverse: Annotated[bool, Option("--inverse", help="Map from the target back to the source.")] = False,
     at: Annotated[float | None, Option(metavar="T", help="Stop at T, from 0 to 1, along the cost's geodesic.")] = None,
+    condition: Annotated[
+        str | None, Option(metavar="U", help="For a conditional map: 0.3, or drug=A,dose=3; or columns of INPUT.")
+    ] = None,
     samples: Annotated[
         int | None, Option(min=1, metavar="N", help="For a stochastic map: draws for each row, one after the other.")
     ] = None,
@@ -216,7 +240,9 @@ def apply(
     from monge_dist.launch import apply
 
     draws = _stated({"n": samples, "seed": seed, "variety": variety})
-    print(f"wrote {apply.apply(run, source, out, masks, network, at, inverse, draws, mean)} to {redact(out)}")
+    print(
+        f"wrote {apply.apply(run, source, out, masks, network, at, inverse, draws, mean, condition)} to {redact(out)}"
+    )
 
 
 @app.command()

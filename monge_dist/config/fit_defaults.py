@@ -4,10 +4,20 @@ from typing import Any
 
 
 def fit_defaults(
-    objective: str, takes_turns: bool, dim: int, rows: float, max_seconds: float | None, own_width: int = 0
+    objective: str,
+    takes_turns: bool,
+    dim: int,
+    rows: float,
+    max_seconds: float | None,
+    own_width: int = 0,
+    conditions: int = 1,
 ) -> dict[str, Any]:
-    """`rows` is the effective number on the smaller side, and `own_width` the widest layer of the user's networks."""
-    steps = _between(600, 18 * rows**0.5, 10_000)
+    """`rows` is the effective number on the smaller side, and `own_width` the widest layer of the user's networks.
+
+    With many `conditions`, `rows` are those at each. They share a network, so each learns something from the others.
+    """
+    rows, own_rows = rows * conditions**0.5, rows
+    steps = _between(600, 18 * rows**0.5, 10_000) * conditions**0.25
     # 1 for a run of half a minute. Longer runs pay for wider networks and larger batches.
     effort = min(max_seconds / 30, rows / 2000) if max_seconds else steps / 2000
     growth = max(effort, 0.3) ** 0.2
@@ -38,7 +48,7 @@ def fit_defaults(
         "log": {"every": 50},
     }
     # Fewer rows teach a network nothing, and sorting solves one column.
-    tables["train"]["patience"] = 0.3 if dim > 1 and rows >= max(300, 10 * dim) else 0
+    tables["train"]["patience"] = 0.3 if dim > 1 and min(rows, 2 * own_rows) >= max(300, 10 * dim) else 0
     if objective == "entropic":
         tables["map"] = network | {"lr": round(lr / 2, 5)}
         tables["potential"] = network | {"lr": round(lr / 3, 5)}

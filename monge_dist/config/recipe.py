@@ -129,7 +129,11 @@ class TextToImageRecipe(TransportRecipe):
 class VectorRecipe(TransportRecipe):
     SAFE_CHANGES = (
         *Recipe.SAFE_CHANGES,
-        *(f"data.{side}{part}" for side in ("source", "target") for part in ("", "_weights", "_columns", "_pairs")),
+        *(
+            f"data.{side}{part}"
+            for side in ("source", "target")
+            for part in ("", "_weights", "_columns", "_pairs", "_condition")
+        ),
     )
     MAP_KINDS: ClassVar[tuple[str, ...]] = (*specs.VECTOR_KINDS, *specs.MONOTONE_KINDS)
 
@@ -145,6 +149,8 @@ class ArraysRecipe(VectorRecipe):
     network that you chose, by `map.kind`, `train.init` or an unusual `objective`, stands alone."""
     column_rules: bool = True
     """Redraw wild cells, and keep the outputs to the target's [bounds, atoms and levels](accuracy.md#columns)."""
+    unbalanced: bool | Annotated[float, Field(gt=0)] = False
+    """Lets [mass grow and shrink](unbalanced.md). A number is τ, in the cost's units; `true` takes τ from the data."""
     data: specs.ArrayDataSpec
 
 

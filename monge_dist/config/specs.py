@@ -56,6 +56,15 @@ def _as_names(value: object) -> list[str]:
     return [word.lower() for word in _as_words(value) if word]
 
 
+def _as_conditions(value: object) -> list[str]:
+    def spelled(one: object) -> str:
+        if isinstance(one, dict):
+            return ",".join(f"{name}={own}" for name, own in one.items())
+        return ",".join(map(str, one)) if isinstance(one, list | tuple) else str(one)
+
+    return list(map(spelled, value if isinstance(value, list) else [value]))
+
+
 Candidate = Literal["linear", "sorting", "entropic", "network"]
 Candidates = Annotated[list[Candidate], BeforeValidator(_as_names), Field(min_length=1)]
 Columns = Annotated[list[str], BeforeValidator(_as_words), Field(min_length=1)]
@@ -373,6 +382,19 @@ class ArrayDataSpec(VectorDataSpec):
     """The source's coordinates, by name or by place: `lat,lon` or `1,3-5`. By default, its numbers other than ids."""
     target_columns: Columns | None = None
     """The same for the target, in the order that matches the source's."""
+    source_condition: str | None = None
+    """Each source row's [condition](conditions.md): names of its columns, such as `drug,dose`, or a table. Unset, the
+    source serves every condition."""
+    target_condition: str | None = None
+    """The same for the target."""
+    held_out_conditions: Annotated[list[str], BeforeValidator(_as_conditions)] = []
+    """Conditions that are left out of training, and scored in the report: `4`, or `["drug=A,dose=3"]`."""
+    source_where: str | None = None
+    """Takes the source's rows by one column: `day=2`, `day=3,7` or `day!=4`."""
+    target_where: str | None = None
+    """The same for the target. Unset, where both sides are one table, the rows that the source leaves."""
+    representation: str | None = None
+    """Of an AnnData: `X`, a layer or a key of `obsm`. Unset, `X`."""
     source_pairs: Annotated[Url | None, WrapValidator(_or_given)] = None
     """With `epsilon`: a table of source rows whose true partners are known."""
     target_pairs: Annotated[Url | None, WrapValidator(_or_given)] = None

@@ -147,7 +147,7 @@ class Cost:
 
     def within(self, x_bounds: Tensor, y_bounds: Tensor, x: Tensor, y: Tensor) -> "Cost":
         """The same between the bounds, [2, dim] each. Beyond them y pays a penalty, scaled by the rows `x` and `y`."""
-        size = self(*(side.to(default_device()) for side in _unrelated(x, y))).std().item()
+        size = self(*(side.to(default_device()) for side in unrelated(x, y))).std().item()
         weights = size / as_divisor(y.var(dim=0).double())
 
         def bounded(x: Tensor, y: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ class Cost:
         """
         if self.is_quadratic or self.on_sphere:
             return 1.0 if self.is_quadratic else None
-        x, y = _unrelated(x, y)
+        x, y = unrelated(x, y)
         is_changed = (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(x.device)
         other = x.roll(2, 0).where(is_changed, x)
         slopes = self._slopes(x, y)
@@ -181,7 +181,7 @@ class Cost:
         """Whether these rows show a convex function of y − x. A shift and a single scale are then optimal."""
         if self.on_sphere:
             return False
-        x, y = _unrelated(x, y)
+        x, y = unrelated(x, y)
         slopes, offsets = self._slopes(x, y), (x.roll(2, 0) - x) / 2
         noise = 1e-3 * slopes.abs().mean(dim=0)
         if not ((self._slopes(x + offsets, y + offsets) - slopes).abs() <= noise).all():
@@ -209,7 +209,7 @@ class Cost:
     @torch.enable_grad()
     def check(self, x: Tensor, y: Tensor) -> list[float]:
         what, dims = f"the cost {self.spec.name}", f"dimensions {x.shape[1]} and {y.shape[1]}"
-        x, y = _unrelated(x, y)
+        x, y = unrelated(x, y)
         try:
             values = self(x, y := y.clone().requires_grad_())
         except Exception as error:
@@ -228,7 +228,7 @@ class Cost:
         return values.tolist()
 
 
-def _unrelated(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def unrelated(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Equally many rows, shifted, since the sides may share their rows and a cost may be singular where x = y."""
     rows = min(len(x), len(y))
     return x[:rows], y[:rows].roll(1, 0)

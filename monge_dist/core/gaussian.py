@@ -1,6 +1,6 @@
 """The closed-form optimal map between Gaussians."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,6 +30,12 @@ class Gaussian:
         assert origin is not None
         shift = first / count
         return Gaussian(origin + shift, second / count - shift.outer(shift), count)
+
+    @staticmethod
+    def pooled(groups: Sequence["Gaussian"]) -> "Gaussian":
+        """Of the rows about their own groups' means."""
+        covariance = torch.stack([group.covariance for group in groups]).mean(dim=0)
+        return Gaussian(0 * groups[0].mean, covariance, sum(group.rows for group in groups))
 
     @property
     def deviations(self) -> Tensor:
@@ -120,6 +126,14 @@ class CanonicalCoordinates:
             to_target / unit.sqrt(),
             to_source.T * unit.sqrt(),
             (values / unit).sqrt(),
+        )
+
+    def turned_to(self, other: "CanonicalCoordinates", source: Gaussian) -> "CanonicalCoordinates":
+        """Rotated as near to the `other` as they come, with its scales. The Gaussian map stays the identity."""
+        left, _, right = torch.linalg.svd(self.encode_source.T @ source.covariance @ other.encode_source, False)
+        turn = left @ right
+        return CanonicalCoordinates(
+            self.encode_source @ turn, self.encode_target @ turn, turn.T @ self.decode_target, other.scales
         )
 
 

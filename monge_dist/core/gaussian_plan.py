@@ -1,6 +1,6 @@
 """The entropic plan between Gaussians under a quadratic model of the cost, in standard units z and w."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class GaussianPlan:
     """w = z · linear + u · factor, with u standard normal (Janati et al., 2020)."""
 
     linear: Tensor  # [n, m]
-    factor: Tensor  # [rank, m], with orthogonal rows from the longest on
+    factor: Tensor  # [rank, m], from the longest row on
     precision: Tensor  # [m, m], of w given z
     target_precision: Tensor
 
@@ -53,3 +53,7 @@ class GaussianPlan:
             precision=whiten / left_over @ whiten.T,
             target_precision=whiten @ whiten.T,
         )
+
+    def along(self, axes: Tensor) -> "GaussianPlan":
+        """The same plan, with each coordinate of u as near to its row of the orthonormal `axes` as it can be."""
+        return replace(self, factor=axes @ self.factor.T @ (self.factor / self.factor.norm(dim=1, keepdim=True)))

@@ -1,6 +1,7 @@
 """Gaussian noise that is a function of a sample's position in its stream."""
 
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from monge_dist.core.hashing import scrambled
 
 _TABLE_BITS = 22
+_TABLES: WeakValueDictionary[tuple, Tensor] = WeakValueDictionary()  # each condition has its own streams
 
 
 class PositionNoise:
@@ -20,8 +22,10 @@ class PositionNoise:
     def __init__(self, dim: int, seed: Sequence[int], device: torch.device) -> None:
         random = np.random.default_rng(seed)
         self.salt = int(random.integers(2**63, dtype=np.uint64))
-        table = torch.from_numpy(random.standard_normal(2**_TABLE_BITS + dim, dtype=np.float32))
-        self.table, self.dim = table.to(device), dim
+        if (table := _TABLES.get(key := (dim, *seed, device))) is None:
+            values = random.standard_normal(2**_TABLE_BITS + dim, dtype=np.float32)
+            _TABLES[key] = table = torch.from_numpy(values).to(device)
+        self.table, self.dim = table, dim
 
     def offsets(self, positions: np.ndarray) -> np.ndarray:
         return (scrambled(positions, self.salt) >> np.uint64(64 - _TABLE_BITS)).astype(np.int64)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from monge_dist.config.specs import NetworkSpec
@@ -94,6 +95,13 @@ class Validation:
     def of_terms(terms: Sequence[Tensor]) -> "Validation":
         """From values for each row, whose means add up to the error. Their spread tells a real change from noise."""
         return replace(Validation.of_error(sum(float(term.mean()) for term in terms)), error_terms=terms)
+
+    @staticmethod
+    def joined(parts: Sequence["Validation"]) -> "Validation":
+        """On all their rows."""
+        return Validation.of_terms(
+            [torch.cat(terms) for terms in zip(*(part.error_terms for part in parts), strict=True)]
+        )
 
     @staticmethod
     def of_error(error: float, leeway: float = 0) -> "Validation":

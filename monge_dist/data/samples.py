@@ -14,6 +14,7 @@ from monge_dist.core.hashing import vector_hashes
 from monge_dist.data.examples import example_rows
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import Table, open_sheet
+from monge_dist.data.tables.annotated import annotated_sheet, is_annotated
 from monge_dist.data.tables.arrays import open_object
 from monge_dist.data.tables.cells import listed
 from monge_dist.data.tables.coordinates import (
@@ -36,16 +37,18 @@ _MOST_COPIES, _LEAST_POINTS_FOR_COPIES = 10, 50
 _ATOM_SHARE, _ATOM_ROWS = 0.02, 200
 
 
-def as_sheet(data: Any, role: str, columns: list[str] | None = None) -> Sheet:
-    """`data` is a path, a URL, an array, a tensor, a sparse matrix, a data frame, or a sheet already."""
+def as_sheet(data: Any, role: str, columns: list[str] | None = None, representation: str | None = None) -> Sheet:
+    """`data` is a path, a URL, an array, a tensor, a sparse matrix, a data frame, an AnnData, or a sheet already."""
     if isinstance(data, Sheet):
         return data
     if isinstance(data, str) and data.startswith(IN_MEMORY):
         raise MongeError(f"the {role} of this run was a Python object; call monge_dist.fit with it again")
     if isinstance(data, str) and data.startswith(EXAMPLE):
         data = example_rows(data.removeprefix(EXAMPLE))
+    if is_annotated(data):
+        return annotated_sheet(data, representation, f"the {role}")
     is_file = isinstance(data, str) or hasattr(data, "__fspath__")
-    return open_sheet(data, columns) if is_file else open_object(data, f"the {role}")
+    return open_sheet(data, columns, representation) if is_file else open_object(data, f"the {role}")
 
 
 def _coordinates(sheet: Sheet, stated: list[str] | None, weights: list[int], role: str) -> tuple[list[int], Table]:
@@ -128,6 +131,12 @@ class Samples:
             return self
         account = f"{self.account}; put in the source's order, by name"
         return replace(self, values=_columns(self.values, order), names=[self.names[n] for n in order], account=account)
+
+    def subset(self, rows: np.ndarray, shift: Any, origin: str) -> "Samples":
+        values = np.asarray(self.values[rows])
+        groups, weights = np.unique(self.groups[rows], return_inverse=True)[1], self.weights
+        values, weights = (values + shift).astype(values.dtype), None if weights is None else weights[rows]
+        return replace(self, origin=origin, values=values, weights=weights, groups=groups)
 
     @property
     def dim(self) -> int:

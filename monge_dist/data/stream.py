@@ -63,10 +63,10 @@ def block_sizes(rows: int) -> np.ndarray:
 class RowBlocks(Blocks):
     """Rows in memory, or those of them that `chosen` numbers, as blocks."""
 
-    def __init__(self, rows: Rows, chosen: np.ndarray | None = None) -> None:
+    def __init__(self, rows: Rows, chosen: np.ndarray | None = None, least_blocks: int = 32) -> None:
         self.rows, chosen = rows, np.arange(row_count(rows)) if chosen is None else chosen
         # A small set is repeated, so that the stream does not plan a new epoch for every batch. Tokens are too large.
-        self.chosen = np.tile(chosen, 1 if "tokens" in rows else max(1, 32 * BLOCK_ROWS // len(chosen)))
+        self.chosen = np.tile(chosen, 1 if "tokens" in rows else max(1, least_blocks * BLOCK_ROWS // len(chosen)))
         self.block_sizes = block_sizes(len(self.chosen))
 
     def read_block(self, block: int) -> Rows:

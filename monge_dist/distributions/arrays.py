@@ -29,6 +29,7 @@ class ArrayDistribution(Distribution):
     """
 
     moment_rows = 2**40
+    keeps_encoded = True  # a copy of its rows for each stream
 
     def __init__(self, data: Any, weights: Any = None, columns: list[str] | None = None, role: str = "source") -> None:
         self.chosen_columns = columns
@@ -53,7 +54,7 @@ class ArrayDistribution(Distribution):
     @cached_property
     def blocks(self) -> Blocks:
         # A file is read in stretches. The stream mixes blocks from all over it.
-        return RowBlocks(self.rows(), np.sort(self.split[0]) if self.is_on_disk else self.split[0])
+        return RowBlocks(self.rows(), np.sort(self.split[0]) if self.is_on_disk else self.split[0], self.mix_blocks)
 
     def held_out(self) -> Rows:
         return take(self.rows(), self.split[1])
@@ -71,7 +72,7 @@ class ArrayDistribution(Distribution):
         encode: Callable[[Tensor], Tensor] | None = None,
         blur: RowFunction | None = None,
     ) -> Stream:
-        if self.is_on_disk or encode is None:
+        if self.is_on_disk or encode is None or not self.keeps_encoded:
             return super().stream(share, device, encode, blur)
         blocks, first = _EncodedBlocks(self, encode), encode(self.sample(1))
         return self.configured(blocks=blocks, dim=first.shape[1], dtype=first.dtype).stream(share, device, None, blur)
@@ -84,7 +85,7 @@ class ArrayDistribution(Distribution):
         return self.samples.values[:count]
 
     def checksum(self) -> str:
-        return self.samples.checksum()
+        return self.samples.checksum() + (self.labels.checksum() if self.labels else "")
 
     def __len__(self) -> int:
         return len(self.split[0])
@@ -109,6 +110,13 @@ class ArrayDistribution(Distribution):
             return self
         values = joined(edit(*piece).astype(np.result_type(values, np.float32), copy=False) for piece in pieces)
         return self.configured(samples=replace(self.samples, values=values))
+
+    def subset(self, rows: np.ndarray, shift: Any, condition: str) -> Self:
+        origin = f"{self.origin} at {condition}"
+        return self.configured(samples=self.samples.subset(rows, shift, origin), origin=origin, labels=None)
+
+    def reweighted(self, weights: np.ndarray) -> Self:
+        return self.configured(samples=replace(self.samples, weights=weights))
 
     def needs_fp64(self) -> bool:
         return loses_to_fp32(self.samples.values[:: max(1, len(self.samples.values) // 10_000)])

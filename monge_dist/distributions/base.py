@@ -21,6 +21,7 @@ from monge_dist.core.points import Points, vectors, with_vectors
 from monge_dist.core.protocols import RowFunction, Stream
 from monge_dist.core.ragged import Rows
 from monge_dist.data.batches import transfer
+from monge_dist.data.labels import Labels
 from monge_dist.data.stream import BatchShare, Blocks, BlockStream
 from monge_dist.data.tables import require_directions
 
@@ -43,6 +44,8 @@ class Distribution(ABC):
     names: list[str] | None = None
     left_out: Sequence[str] = ()
     notes: Sequence[str] = ()  # for the report
+    labels: Labels | None = None  # each row's condition
+    representation: str | None = None  # of an AnnData
     token_dim: int | None = None
     clip: ClipId | None = None
     skip_budget: SkipBudget | None = None
@@ -57,7 +60,10 @@ class Distribution(ABC):
 
     @staticmethod
     def of(data: Any, role: str = "source", weights: Any = None, **options: Any) -> "Distribution":
-        """From an array, a data frame, a table's path, a shard set's URL, a torch dataset, an iterable or a sampler."""
+        """From an array, a data frame, a table's path, a shard set's URL, a torch dataset, an iterable or a sampler.
+
+        The `options` include `condition`, `where` and `representation`, as `fit` has them.
+        """
         from monge_dist.distributions.opening import open_distribution
 
         return open_distribution(data, role, weights, **options)

@@ -14,6 +14,7 @@ from monge_dist.data.records import Damaged, parsing, read_record
 from monge_dist.data.storage import Location
 from monge_dist.launch.folder import MAP_NAME, RECIPE_NAME, RunFolder, read_outline
 from monge_dist.launch.saved import Progress
+from monge_dist.maps.conditional import restore
 from monge_dist.maps.saved import TO_EXPORT_AGAIN, SavedMap
 from monge_dist.maps.transport_map import TransportMap
 from monge_dist.training.checkpoints import Checkpoints
@@ -61,7 +62,7 @@ def open_map(run: Run, kinds: Mapping[str, str | None] | None = None, cost: Cost
         )
     advice = "give it the network that it was trained with" if changes else TO_EXPORT_AGAIN
     with parsing(map_file(run), advice):
-        return TransportMap(replace(saved, description=saved.description.model_copy(update=changes)), cost)
+        return restore(replace(saved, description=saved.description.model_copy(update=changes)), cost)
 
 
 def _unreached_steps(saved: SavedMap, folder: Location) -> int | None:

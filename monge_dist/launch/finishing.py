@@ -1,16 +1,23 @@
 """The end of a run, on the main rank: its winner, its map's file and its report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
+from monge_dist.apps.arrays.conditions import held_out_conditions
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
 from monge_dist.launch.plan import RunPlan
+from monge_dist.maps.conditional import restore
 from monge_dist.maps.saved import SavedMap
-from monge_dist.maps.transport_map import TransportMap
 from monge_dist.metrics.two_sample import BROKEN_MISMATCH
 from monge_dist.nn.closed_forms import kind_of
-from monge_dist.solvers.validator import Validator
+from monge_dist.nn.mass import MassNetwork
+from monge_dist.solvers.base import Solver
+from monge_dist.solvers.conditional import ConditionalSolver, networks_of
+from monge_dist.solvers.validator import Outcome, Validator
 from monge_dist.training.loop import Trainer
 from monge_dist.training.monitor import Monitor
 
@@ -28,11 +35,8 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
         description = description.model_copy(
             update={"closed_form": kind_of(outcome.form), "potential": None, "canonical": None, "token_dim": None}
         )
-        modules: dict[str, Any] = {"map": outcome.form}
         ending = f"the winner is the closed form “{outcome.diagnosis.winner}”"
     else:
-        assert networks
-        modules = {name: networks[name] for name in ("map", "potential")[: 1 + bool(description.potential)]}
         ending = f"finished at step {last}" + f", keeping the weights of step {step}" * (step != last)
         if not (step or solver.start):
             raise MongeError(f"{_GOT_WORSE}; train into another --out, with a lower map.lr and potential.lr")
@@ -42,17 +46,36 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
     diagnosis = replace(
         outcome.diagnosis, notes=[*(f"{n[0].upper()}{n[1:]}." for n in notes), *outcome.diagnosis.notes]
     )
-    weights = {name: module.state_dict() for name, module in (modules | {"columns": outcome.rules}).items() if module}
+    names = ("map", "potential")[: 1 + bool(description.potential)]
+    if isinstance(solver, ConditionalSolver):
+        parts = enumerate(zip(solver.parts, outcome.parts, strict=True))
+        weights = SavedMap.joined_weights(
+            [_weights(*own, networks and networks_of(networks, n), names) for n, own in parts]
+        )
+    else:
+        weights = _weights(solver, outcome, networks, names)
     saved = SavedMap(description, weights, diagnosis, step, plan.recipe.train.steps)
+    if (grouping := solver.problem.grouping) and grouping.held_out:
+        scores = held_out_conditions(restore(saved), grouping)
+        saved = replace(saved, diagnosis=(diagnosis := replace(diagnosis, conditions=diagnosis.conditions | scores)))
     Location.of(plan.folder.map_file).write(saved.content())
     if plan.recipe.task == "arrays" and plan.is_kept:
         from monge_dist.apps.arrays.report import with_figures
 
-        transport = TransportMap(saved).to(validator.device)
-        report = with_figures(transport, Validator(plan.inputs, validator.device))  # type: ignore[arg-type]
+        transport = restore(saved).to(validator.device)
+        report = with_figures(transport, plan.inputs, validator.device)  # type: ignore[arg-type]
         plan.folder.write((report := report.of_run(plan.folder.path.name, step, diagnosis)).files())
         monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
     elif not validator.refuses_mismatch and diagnosis.values.get("mismatch", 0) > BROKEN_MISMATCH:
         monitor.say(f"warning: the map is still far from the target (mismatch {diagnosis.values['mismatch']:.2g})")
     monitor.note(state="finished", step=last, seconds_left=0)
     monitor.say(f"{ending}; the map is in {plan.folder.map_file}")
+
+
+def _weights(solver: Solver, outcome: Outcome, networks: Any, names: Sequence[str]) -> dict[str, dict[str, Tensor]]:
+    modules: dict[str, Any] = {"map": outcome.form} if outcome.form else {name: networks[name] for name in names}
+    modules |= {"columns": outcome.rules}
+    if plan := solver.problem.rebalanced:
+        cells = plan.source
+        modules["mass"] = MassNetwork.fit(cells.points, cells.shares, plan.plan.mass, solver.problem.cost.on_sphere)
+    return {name: module.state_dict() for name, module in modules.items() if module}

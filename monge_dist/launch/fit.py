@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from monge_dist.config import trust
@@ -32,40 +33,34 @@ _KEPT_ON_RESUME = (
 )
 _OF_THE_NETWORK = ("train.steps", "map.", "potential.")
 
-Side = tuple[Any, Any]
-"""Its data and its weights."""
-
 
 def plan_fit(
-    source: Side,
-    target: Side,
-    cost: Any,
-    settings: Mapping[str, Any],
-    out: str,
-    started: float,
-    is_quiet: bool = False,
-    pairs: Any = None,
+    data: Mapping[str, Any], cost: Any, settings: Mapping[str, Any], out: str, started: float, is_quiet: bool = False
 ) -> tuple[RunPlan, "Problem"]:
-    """What was read is printed; if `is_quiet`, only where something is left out."""
+    """`data` has the `source`, and any of `target`, their weights and conditions, and `pairs`, by `fit`'s names.
+
+    What was read is printed; if `is_quiet`, only where something is left out.
+    """
     stated: dict[str, Any] = {"task": "arrays"}
-    if target[0] is None:
-        if cost is not None or source[1] is not None or target[1] is not None or not hasattr(source[0], "sides"):
+    data = {key: value for key, value in data.items() if value is not None}
+    if "target" not in data and dict(flatten(settings)).get("data.source_where"):
+        data["target"] = data["source"]
+    if "target" not in data:
+        given: Any = data.get("source")
+        if cost is not None or data.keys() - {"source", "pairs"} or not hasattr(given, "sides"):
             raise MongeError("fit takes a source and a target, or one Problem, which has its own cost and weights")
-        given = source[0]
-        source, target, cost = (given.source, None), (given.target, None), given.cost
-        stated |= {"train.seed": given.seed, "data.held_out": given.held_out}
+        data, cost = {"pairs": given.pairs} | data | {"source": given.source, "target": given.target}, given.cost
+        stated |= {"train.seed": given.seed, "data.held_out": given.held_out, "unbalanced": given.unbalanced}
+        stated |= {"data.held_out_conditions": list(given.held_out_conditions)}
         stated |= {"epsilon": given.epsilon} if given.epsilon else {}
-        pairs = given.pairs if pairs is None else pairs
     if getattr(cost, "is_builtin", False):
         stated |= {"cost": cost.named.model_dump()}
     elif cost is not None:
         stated["cost.name"] = spelled(cost)
-    for role, (data, weights) in (("source", source), ("target", target)):
-        # Only their names, since the ranks get the problem itself.
-        named = {f"data.{role}": spelled(data), f"data.{role}_weights": spelled(weights)}
-        stated |= {key: "".join(name) for key, name in named.items() if name is not None}
-    if pairs is not None:
-        stated |= dict.fromkeys(("data.source_pairs", "data.target_pairs"), "".join(spelled(pairs)))
+    # Only their names, since the ranks get the problem itself.
+    for key, value in data.items():
+        keys = ("source_pairs", "target_pairs") if key == "pairs" else (key,)
+        stated |= {f"data.{name}": "".join(spelled(value)) for name in keys if value is not None}
     stated = trust.asked(dict(flatten(stated)) | dict(flatten(settings)))
     if as_listed(str(stated.get("objective")), ["likelihood"]) == "likelihood":
         stated.setdefault("map.kind", "cmgn")
@@ -78,7 +73,7 @@ def plan_fit(
     from monge_dist.apps.arrays.training import open_problem
 
     with usable_gpus(asked.engine.device):
-        problem = open_problem(asked, source, target, pairs=pairs)
+        problem = open_problem(asked, data)
     if is_main_process() and (not is_quiet or any(side.notes for side in problem.sides)):
         print(problem.account, flush=True)
 
@@ -134,6 +129,7 @@ def _defaults(asked: ArraysRecipe, problem: "Problem", is_decided: bool) -> dict
     objective = asked.objective if is_decided else default_objective(problem.cost, max(n, m))
     takes_turns = issubclass(solver_for(objective), SaddleSolver)
     own_width = max((widest_layer(kind, dims[0], dims[1] if takes_turns else 1) for kind, dims in own), default=0)
-    found = fit_defaults(objective, takes_turns, max(n, m), problem.effective_rows, asked.train.max_seconds, own_width)
+    rows = [part.balanced.effective_rows for part in problem.parts]
+    found = fit_defaults(objective, takes_turns, max(n, m), fmean(rows), asked.train.max_seconds, own_width, len(rows))
     # Noise could leave the domain of a user's cost.
     return found if problem.cost.is_builtin else override(found, {"data.noise": 0})

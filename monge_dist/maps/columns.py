@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.tables import Table
+from monge_dist.data.tables.annotated import annotated_like, annotated_sheet, is_annotated
 from monge_dist.data.tables.arrays import open_object
 from monge_dist.data.tables.coordinates import as_fitted
 from monge_dist.data.tables.sheet import Sheet
@@ -23,16 +24,23 @@ class Columns:
     dim: int
     names: list[str] | None = None
     left_out: list[str] | None = None
+    representation: str | None = None  # of an AnnData
 
     def of(self, sheet: Sheet) -> Table:
         return as_fitted(sheet, self.names, self.left_out, self.dim)
 
+    def sheet(self, points: Any) -> Sheet | None:
+        """Of a data frame or an AnnData that has rows."""
+        if is_annotated(points):
+            return annotated_sheet(points, self.representation, "the AnnData") if len(points) else None
+        return open_object(points, "the data frame") if hasattr(points, "columns") and len(points) else None
+
     def read(self, points: Any) -> tuple[Tensor, list[str] | None]:
         """With the names of the columns that were read."""
-        if hasattr(points, "columns"):
-            if not len(points):
+        if hasattr(points, "columns") or is_annotated(points):
+            if not (sheet := self.sheet(points)):
                 return torch.empty(0, self.dim), self.names
-            table = self.of(open_object(points, "the data frame"))
+            table = self.of(sheet)
             points, names = table.whole(), table.names
         else:
             points, names = points.toarray() if hasattr(points, "tocsr") else points, None
@@ -49,8 +57,12 @@ class Columns:
             raise MongeError(f"the map takes rows of real numbers, and not this {type(points).__name__}") from error
 
 
-def like(given: Any, values: Tensor, names: Sequence[str] | None) -> Any:
-    """pandas in, pandas out, with the same index. All else gives a tensor."""
+def like(given: Any, values: Tensor, names: Sequence[str] | None, representation: str | None = None) -> Any:
+    """pandas in, pandas out, with the same index; and so for AnnData. All else gives a tensor."""
+    if is_annotated(given):
+        if values.dim() == 1:
+            return like(given.obs, values, names)
+        return annotated_like(given, values.detach().cpu().numpy(), representation, names)
     if not hasattr(given, "iloc"):
         return values
     import pandas

@@ -1,6 +1,8 @@
 """A finished map as one safetensors file, which needs neither the run nor DeepSpeed."""
 
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -15,13 +17,14 @@ from monge_dist.metrics.diagnosis import Diagnosis
 from monge_dist.nn.building import MapDescription
 from monge_dist.training.checkpoints import is_checkpoint, read_checkpoint
 
+_EXTRAS = ("columns", "mass")
 TO_EXPORT_AGAIN = "copy it again, or repeat its `train` or `fit` command, which exports it from the last checkpoint"
 
 
 @dataclass(frozen=True)
 class SavedMap:
     description: MapDescription
-    weights: dict[str, dict[str, Tensor]]  # of the `map`, and of any `potential` and rules for the `columns`
+    weights: dict[str, dict[str, Tensor]]  # of the `map`, and any `potential`, `mass` and rules for the `columns`
     diagnosis: Diagnosis
     step: int  # whose weights these are
     steps: int | None = None  # the run's train.steps when it finished
@@ -29,8 +32,27 @@ class SavedMap:
     def content(self) -> bytes:
         state = {"description": self.description.model_dump(mode="json"), "step": self.step, "steps": self.steps}
         weights = {"weights": self.weights["map"], "potential": self.weights.get("potential")}
-        weights["columns"] = self.weights.get("columns")
+        weights |= {name: self.weights.get(name) for name in _EXTRAS}
         return serialize("map", state | weights | {"diagnosis": asdict(self.diagnosis)})
+
+    def parts(self) -> Iterator["SavedMap"]:
+        """Of a conditional map: the one at each anchor."""
+        about = self.description
+        weights: dict[str, dict] = defaultdict(lambda: defaultdict(dict))
+        for name, tensors in self.weights.items():
+            for key, tensor in tensors.items():
+                number, _, own_key = key.partition(".")
+                weights[number][name][own_key] = tensor
+        for place in range(len(about.anchors.points) if about.anchors else 0):
+            own = {"anchors": None, "stochastic": about.stochastic and about.stochastic_parts[place]}
+            yield replace(self, description=about.model_copy(update=own), weights=dict(weights[str(place)]))
+
+    @staticmethod
+    def joined_weights(parts: Sequence[dict[str, dict[str, Tensor]]]) -> dict[str, dict[str, Tensor]]:
+        return {
+            name: {f"{n}.{key}": w for n, part in enumerate(parts) for key, w in part[name].items()}
+            for name in parts[0]
+        }
 
     @staticmethod
     def read(file: Location) -> "SavedMap":
@@ -41,7 +63,7 @@ class SavedMap:
             if description.task not in RECIPE_TYPES:
                 raise MongeError("its task is unknown")
             weights = {"map": state["weights"]} | ({"potential": state["potential"]} if description.potential else {})
-            weights |= {"columns": state["columns"]} if state.get("columns") else {}
+            weights |= {name: state[name] for name in _EXTRAS if state.get(name)}
             diagnosis = TypeAdapter(Diagnosis).validate_python(state["diagnosis"])
             return SavedMap(description, weights, diagnosis, int(state["step"]), state.get("steps"))
 

@@ -24,6 +24,7 @@ from monge_dist.nn.building import build_map, build_potential
 from monge_dist.nn.canonical import CanonicalMap, TwoWayMap
 from monge_dist.nn.closed_forms import ClosedForm, restore_form
 from monge_dist.nn.column_rules import ColumnRules
+from monge_dist.nn.mass import MassNetwork
 from monge_dist.nn.stochastic import StochasticMap, row_hashes
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ class TransportMap(nn.Module):
     """A trained map T, as a torch module with frozen weights. It is differentiable in its input.
 
     Its methods take a tensor or an array and give a tensor: fp64 for fp64, and otherwise fp32. They take a pandas
-    DataFrame, find their columns by name, and give one with the same index. `report` holds the `winner`, the error
+    DataFrame or an AnnData, find their columns by name, and give one with the same index.
+    `report` holds the `winner`, the error
     estimate, the two-sample test and the transport cost. `network` is the bare module, without the columns' rules.
     """
 
@@ -52,30 +54,40 @@ class TransportMap(nn.Module):
         super().__init__()
         self.saved, self.description = saved, (description := saved.description)
         self.report: dict[str, Any] = saved.diagnosis.as_report()
-        spec, self.cost = description.potential, cost
+        self.cost = cost
         if cost is None and description.cost and ":" not in description.cost.name:
             self.cost = Cost.of(description.cost)
         with torch.random.fork_rng(devices=[]):  # the first weights are only replaced
-            form, built = description.closed_form, description
-            if stochastic := description.stochastic:  # drawing needs no potential, which may be a user's code
-                built = description.model_copy(update={"stochastic": stochastic.model_copy(update={"potential": None})})
-            self.network = restore_form(form, saved.weights["map"], description.on_sphere) if form else build_map(built)
-            is_at_hand = spec and (":" not in spec.kind or isinstance(spec.kind, Asked))
-            self.potential_network = build_potential(description, spec) if spec and is_at_hand else None
-        self.rules = ColumnRules(**saved.weights["columns"]) if "columns" in saved.weights else None
-        for name, network in self._networks().items():
-            network.load_state_dict(
-                {k: v for k, v in saved.weights[name].items() if not k.startswith("bank_potential.")}
-            )
+            self._restore()
         self.requires_grad_(False).eval()
-        self.source_columns = Columns(description.source_dim, description.source_names, description.source_left_out)
-        self.target_columns = Columns(description.target_dim, description.target_names)
+        key = description.representation
+        self.source_columns = Columns(
+            description.source_dim, description.source_names, description.source_left_out, key
+        )
+        self.target_columns = Columns(description.target_dim, description.target_names, representation=key)
         if names := getattr(self.network, "COLUMNS", None):
             self.source_columns = Columns(len(names), list(names))
         self.call: Callable | None = None  # in place of the network
         self.examples: tuple[Any, Tensor] | None = None  # of the problem, if it was solved in this process
         self.picture: bytes | None = None  # from the run's report
         self._readers: dict[torch.device, CaptionReader] = {}
+
+    def _restore(self) -> None:
+        about, weights = self.description, self.saved.weights
+        if about.stochastic:  # drawing needs no potential, which may be a user's code
+            about = about.model_copy(update={"stochastic": about.stochastic.model_copy(update={"potential": None})})
+        form, spec = about.closed_form, about.potential
+        self.network: Any = restore_form(form, weights["map"], about.on_sphere) if form else build_map(about)
+        is_at_hand = spec and (":" not in spec.kind or isinstance(spec.kind, Asked))
+        self.potential_network = build_potential(about, spec) if spec and is_at_hand else None
+        self.mass_network = MassNetwork(about.source_dim, about.on_sphere) if "mass" in weights else None
+        self.rules = ColumnRules(**weights["columns"]) if "columns" in weights else None
+        for name, network in self._networks().items():
+            network.load_state_dict({k: v for k, v in weights[name].items() if not k.startswith("bank_potential.")})
+
+    @property
+    def knows_extent(self) -> bool:
+        return bool(self.rules)
 
     @property
     def device(self) -> torch.device:
@@ -108,6 +120,10 @@ class TransportMap(nn.Module):
     def mean(self, x: Any) -> Any:
         """E[y | x]: [B, n] → [B, m]. On the sphere it is that direction, at the target's mean length."""
         return self._on_rows(self._mean, x, self.source_columns, self.target_columns)
+
+    def mass(self, x: Any) -> Any:
+        """[B, n] → [B]: the weights with which the T(x) make up the target. They average 1; if balanced, all are 1."""
+        return self._on_rows(lambda rows: self._log_mass(rows).exp(), x, self.source_columns, Columns(1, ["mass"]))
 
     def inverse(self, y: Any) -> Any:
         """The x with T(x) = y: [B, m] → [B, n]. Closed forms, the two-way solver and monotone networks have one."""
@@ -163,6 +179,10 @@ class TransportMap(nn.Module):
             for dim, names in ((about.source_dim, about.source_names), (about.target_dim, about.target_names))
         ]
         cost = f", under the cost {about.cost.name}" if about.cost else ""
+        cost += f", unbalanced with τ = {about.tau:g}" if about.tau else ""
+        cost += (
+            f", at {len(about.anchors.points)} conditions of {', '.join(about.anchors.names)}" if about.anchors else ""
+        )
         cost += f", with epsilon {self.epsilon:g}" if self.epsilon else ""
         lines = [f"TransportMap from {sides[0]} to {sides[1]}{cost}"]
         network = f"network: {about.network.kind}, {weights:,} weights, from step {self.saved.step}"
@@ -258,9 +278,9 @@ class TransportMap(nn.Module):
         view.call = self._mean
         return view
 
-    def in_pieces(self, x: np.ndarray) -> Iterator[Tensor]:
+    def in_pieces(self, x: Any) -> Iterator[Tensor]:
         """The rows of its call, a few at a time where each row has many draws."""
-        if self.draws.n == 1:
+        if self.draws.n == 1 or not isinstance(x, np.ndarray):
             return iter([self(x)])
         rows = self.source_columns.read(x)[0].to(self.device)
         return (piece.flatten(0, 1) for piece in self._pieces_of_draws(rows, self.draws))
@@ -271,6 +291,13 @@ class TransportMap(nn.Module):
 
     def _map(self, x: Any) -> Tensor:
         return self.rules(self.network(self.rules.tame(x))) if self.rules else self.network(x)
+
+    def _log_mass(self, x: Any) -> Tensor:
+        if not self.description.tau:
+            return vectors(x).new_zeros(vectors(x).shape[:-1])
+        if not self.mass_network:
+            raise MongeError("a checkpoint has no masses; they are fitted at the end of its run")
+        return self.mass_network(self.rules.tame(x) if self.rules else x)
 
     def _mean(self, x: Any) -> Tensor:
         if not isinstance(self.network, StochasticMap):
@@ -300,19 +327,20 @@ class TransportMap(nn.Module):
             found = draws.in_turn(self._sample, row_hashes(given.pooled))(given)
             names, shape = None, [len(found)]
         else:
-            x, names = self.source_columns.read(given)
-            is_numbers = x.dim() == 1 and self.source_columns.dim == 1
-            x = (x[:, None] if is_numbers else x).to(self.device)
+            x, names, is_numbers = self._read(given, self.source_columns)
             shape, x = list(x.shape[:-1]), x.reshape(-1, *x.shape[-1:])
             found = torch.cat(list(self._pieces_of_draws(x, draws)))
             found = found.squeeze(2) if is_numbers and is_flat else found
         if not is_flat:
             return found.reshape(*shape, *found.shape[1:])
         names = self.target_columns.names or (names if self.source_columns.dim == self.target_columns.dim else None)
-        return like(given, found.reshape(*shape, *found.shape[2:]), names) if draws.n == 1 else found.flatten(0, 1)
+        if draws.n > 1:
+            return found.flatten(0, 1)
+        return like(given, found.reshape(*shape, *found.shape[2:]), names, self.description.representation)
 
     def _networks(self) -> dict[str, nn.Module]:
-        return {"map": self.network} | ({} if self.potential_network is None else {"potential": self.potential_network})
+        networks = {"map": self.network, "potential": self.potential_network, "mass": self.mass_network}
+        return {name: network for name, network in networks.items() if network is not None}
 
     def _geodesics(self) -> Geodesics:
         about, cost = self.description, self.cost
@@ -335,13 +363,16 @@ class TransportMap(nn.Module):
         if inputs is self.source_columns and (captions := as_captions(given)):
             found = self._on_captions(function, captions)
             return found[0] if isinstance(given, str) else like(given, found, None)
-        x, names = inputs.read(given)
-        is_numbers = x.dim() == 1 and inputs.dim == 1  # many of them, as `fit` takes them
-        x = (x[:, None] if is_numbers else x).to(self.device)
+        x, names, is_numbers = self._read(given, inputs)
         size = _PIECE_ROWS.get(x.device.type, len(x))
         found = torch.cat(list(map(function, x.split(size)))) if x.dim() > 1 and len(x) > size else function(x)
         names = outputs.names or (names if found.shape[-1:] == x.shape[-1:] else None)
-        return like(given, found.squeeze(1) if is_numbers and found.dim() > 1 else found, names)
+        return like(given, found.squeeze(1) if is_numbers and found.dim() > 1 else found, names, inputs.representation)
+
+    def _read(self, given: Any, inputs: Columns) -> tuple[Tensor, list[str] | None, bool]:
+        x, names = inputs.read(given)
+        is_numbers = x.dim() == 1 and inputs.dim == 1  # many of them, as `fit` takes them
+        return (x[:, None] if is_numbers else x).to(self.device), names, is_numbers
 
     def _on_captions(self, function: Callable[[Any], Tensor], captions: list[str]) -> Tensor:
         if self.device not in self._readers:

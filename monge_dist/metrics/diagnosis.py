@@ -17,10 +17,13 @@ class Diagnosis:
     notes: list[str]
     winner: str | None = None
     candidates: dict[str, dict[str, float]] = field(default_factory=dict)
+    conditions: dict[str, dict[str, float]] = field(default_factory=dict)  # the values at each
 
     def as_report(self) -> dict:
         contest = {"winner": self.winner, "candidates": self.candidates} if self.winner else {}
-        return self.values | contest | {"notes": self.notes}
+        return (
+            self.values | contest | ({"conditions": self.conditions} if self.conditions else {}) | {"notes": self.notes}
+        )
 
 
 def diagnose(transport_cost: float, test: TwoSample, gaps: Gaps | None, estimate: ErrorEstimate | str) -> Diagnosis:

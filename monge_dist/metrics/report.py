@@ -15,6 +15,15 @@ from monge_dist.metrics.attempts import attempt
 from monge_dist.metrics.diagnosis import Diagnosis
 from monge_dist.metrics.estimates import Estimate, Scores, values_of
 
+_OF_A_CONDITION = (
+    "target_rows",
+    "transport_cost",
+    "mismatch",
+    "two_sample_p",
+    "estimated_error_percent",
+    "mismatch_of_nearest",
+)
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -41,6 +50,7 @@ class Report:
     diagnosis: Mapping[str, float] = field(default_factory=dict)  # of our map, without pairs
     tables: dict[str, list[list[str]]] = field(default_factory=dict)  # by title, for the page alone
     contest: Diagnosis | None = None
+    conditions: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # the values at each
 
     def attempt(self, what: str) -> AbstractContextManager[None]:
         """For a baseline, a metric or a figure. If it fails, the report says so and goes on without it."""
@@ -55,7 +65,13 @@ class Report:
         if not diagnosis:
             return named
         contest = diagnosis if diagnosis.winner else None
-        return replace(named, notes=self.notes + diagnosis.notes, diagnosis=diagnosis.values, contest=contest)
+        return replace(
+            named,
+            notes=self.notes + diagnosis.notes,
+            diagnosis=diagnosis.values,
+            contest=contest,
+            conditions=diagnosis.conditions,
+        )
 
     @property
     def shown_diagnosis(self) -> dict[str, float]:
@@ -76,6 +92,15 @@ class Report:
             for name, own in contest.candidates.items()
         ]
         return [["candidate", *keys], *rows]
+
+    @property
+    def condition_table(self) -> list[list[str]]:
+        keys = [key for key in _OF_A_CONDITION if any(key in own for own in self.conditions.values())]
+        rows = [
+            [name, *(f"{own[key]:.{6 if key == keys[0] else 3}g}" if key in own else "" for key in keys)]
+            for name, own in self.conditions.items()
+        ]
+        return [["condition", *keys], *rows] if rows else []
 
     @property
     def table(self) -> list[list[str]]:
@@ -104,6 +129,7 @@ class Report:
             "notes": self.notes,
         }
         content |= {"winner": self.contest.winner, "candidates": self.contest.candidates} if self.contest else {}
+        content |= {"conditions": self.conditions} if self.conditions else {}
         pages = Environment(loader=PackageLoader("monge_dist.metrics", "."), autoescape=True)
         pages.filters["base64"] = lambda content: base64.b64encode(content).decode()
         return {
@@ -114,7 +140,9 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{name:<24} {value:.4g}" for name, value in self.shown_diagnosis.items()]
-        return "\n".join([*_aligned(self.table), *_aligned(self.candidates), *lines, *self.remarks])
+        return "\n".join(
+            [*_aligned(self.table), *_aligned(self.candidates), *_aligned(self.condition_table), *lines, *self.remarks]
+        )
 
 
 def _aligned(table: list[list[str]]) -> list[str]:

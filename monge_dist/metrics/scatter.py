@@ -1,5 +1,7 @@
 """A picture of a map between point clouds."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -15,9 +17,9 @@ def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Figu
     figure = new_figure(10, 4.8)
     left, right = figure.subplots(1, 2)
     if one_space:
-        source, mapped, target = _in_plane([source, mapped, target])
+        source, mapped, target = in_plane([source, mapped, target])
     else:
-        (source,), (mapped, target) = _in_plane([source[:, :2]]), _in_plane([mapped, target])
+        (source,), (mapped, target) = in_plane([source[:, :2]]), in_plane([mapped, target])
     centred = source - source.mean(axis=0)
     colours = {"c": np.arctan2(centred[:, 1], centred[:, 0]), "cmap": "hsv", "s": 5}
     left.scatter(*source.T, **colours)
@@ -32,7 +34,23 @@ def draw_map(source: np.ndarray, mapped: np.ndarray, target: np.ndarray) -> Figu
     return figure
 
 
-def _in_plane(clouds: list[np.ndarray]) -> list[np.ndarray]:
+def draw_conditions(clouds: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
+    """A panel for each condition, in one plane: the mapped source, over the target in grey."""
+    flat = iter(in_plane([side[:_POINTS].astype(float) for sides in clouds.values() for side in sides]))
+    across, down = min(4, len(clouds)), -(-len(clouds) // 4)
+    figure, first = new_figure(max(5, 2.7 * across), 2.6 * down), None
+    for place, name in enumerate(clouds, 1):
+        panel = figure.add_subplot(down, across, place, sharex=first, sharey=first)
+        mapped, target, first = next(flat), next(flat), first or panel
+        panel.scatter(target[:, 0], target[:, 1], c="0.7", s=4)
+        mapped = mapped[: max(200, len(target))]
+        panel.scatter(mapped[:, 0], mapped[:, 1], c="tab:red", s=3, alpha=0.6)
+        panel.set_title(name[:40], fontsize=9, parse_math=False)
+        panel.tick_params(labelsize=7)
+    return figure
+
+
+def in_plane(clouds: list[np.ndarray]) -> list[np.ndarray]:
     """Wider clouds on their two joint principal axes; those of one column on a strip each."""
     dim = clouds[0].shape[1]
     if dim == 1:

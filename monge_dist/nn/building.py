@@ -9,6 +9,7 @@ from torch import nn
 
 from monge_dist.config.clip import ClipId
 from monge_dist.config.specs import CostSpec, NetworkSpec
+from monge_dist.core.anchors import Anchors
 from monge_dist.nn.canonical import CanonicalMap, GradientField, MonotoneMap, ScaleGroup, TwoWayMap
 from monge_dist.nn.convex_baselines import IcnnGradient, InputConvexGradientNetwork
 from monge_dist.nn.images import ImagePotential, Inpainter, OwnImagePotential, OwnInpainter
@@ -53,6 +54,10 @@ class MapDescription(BaseModel, frozen=True):
     on_sphere: bool
     canonical: Canonical | None = None
     stochastic: Stochastic | None = None
+    anchors: Anchors | None = None  # of a conditional map, whose weights are those of one map for each
+    stochastic_parts: list[Stochastic] = []  # each of those maps' own
+    tau: float | None = None  # of an unbalanced map
+    representation: str | None = None  # what it reads of an AnnData
     closed_form: Literal["linear", "dilation", "sorting", "copula", "entropic"] | None = None  # if no `network`
     token_dim: int | None = None
     clip: ClipId | None = None

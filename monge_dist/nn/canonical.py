@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -141,7 +141,7 @@ class TwoWayMap(CanonicalMap):
         return w + self.back.value_and_step(w)[1]
 
     def inverse(self, y: Tensor) -> Tensor:
-        return refined_inverse(self, super().inverse, y)
+        return refined_inverse(self, super().inverse, y, self.source)
 
     def canonical_potential(self, w: Tensor) -> Tensor:
         return -self.back(w)
@@ -152,14 +152,13 @@ class TwoWayMap(CanonicalMap):
         self.back.match(coordinates.scales)
 
 
-def refined_inverse(transport: Any, learned: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
+def refined_inverse(transport: Callable, learned: Callable, y: Tensor, units: Standardizer | None = None) -> Tensor:
     """The learned inverse S is nearly T's, so x ← x + S(y) − S(T(x)) soon finds the x with T(x) = y."""
-    units: Standardizer = transport.source
     x = first = learned(y)
     miss, rates = first - learned(transport(x)), torch.ones_like(y[..., :1])
     for _ in range(_INVERSE_STEPS):
         tried = x + rates * miss
-        tried = units.restore(units.standardize(tried)) if units.on_sphere else tried
+        tried = units.restore(units.standardize(tried)) if units and units.on_sphere else tried
         left = first - learned(transport(tried))
         with torch.no_grad():  # each row's next step comes from its secant
             is_better, change = left.norm(dim=-1, keepdim=True) < miss.norm(dim=-1, keepdim=True), miss - left

@@ -159,7 +159,7 @@ class EntropicMap(LinearMap):
         return self.linear_back(y) + self._mean(y, self.x, self.back_dual) - self._mean(y, own, self.back_own_dual)
 
     def inverse(self, points: Tensor) -> Tensor:
-        return refined_inverse(self, super().inverse, points)
+        return refined_inverse(self, super().inverse, points, self.source)
 
     def centred_potential(self, y: Tensor, cost: RowFunction) -> Tensor:
         across, within = (

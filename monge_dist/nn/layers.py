@@ -7,13 +7,14 @@ from torch.nn import functional
 _MOST_SKIPPED = 128  # more input columns would take most of every layer's arithmetic
 
 
-def output_layer(inputs: int, outputs: int) -> nn.Linear:
+class OutputLayer(nn.Linear):
     """Starts small, so that training starts from the closed-form map. A potential's constant would be useless."""
-    layer = nn.Linear(inputs, outputs, bias=outputs > 1)
-    with torch.no_grad():
-        for parameter in layer.parameters():
-            parameter.mul_(0.01)
-    return layer
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=outputs > 1)
+        with torch.no_grad():
+            for parameter in self.parameters():
+                parameter.mul_(0.01)
 
 
 def projection(inputs: int, outputs: int) -> nn.Module:
@@ -30,7 +31,7 @@ def apply_both(first: nn.Linear, second: nn.Linear, x: Tensor) -> tuple[Tensor, 
 
 def mlp(inputs: int, outputs: int, width: int, layers: int) -> nn.Sequential:
     hidden = [part for layer in range(layers) for part in (nn.Linear(width if layer else inputs, width), nn.GELU())]
-    return nn.Sequential(*hidden, output_layer(width, outputs))
+    return nn.Sequential(*hidden, OutputLayer(width, outputs))
 
 
 class SkipNetwork(nn.Module):
@@ -46,7 +47,7 @@ class SkipNetwork(nn.Module):
         with torch.no_grad():
             for number, weight in enumerate(self.layers.parameters()):
                 weight[:, width * (number > 0) :].normal_(0, sharpness / (inputs + 1) ** 0.5)
-        self.output = output_layer(width, outputs)
+        self.output = OutputLayer(width, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.pad(x, (1, 0), value=1.0)
@@ -93,4 +94,4 @@ class GatedBlock(nn.Module):
 
 def gated_network(inputs: int, outputs: int, width: int, layers: int, inner: int) -> nn.Sequential:
     blocks = [GatedBlock(width, inner) for _ in range(layers)]
-    return nn.Sequential(projection(inputs, width), *blocks, output_layer(width, outputs))
+    return nn.Sequential(projection(inputs, width), *blocks, OutputLayer(width, outputs))

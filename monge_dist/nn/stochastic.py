@@ -122,10 +122,10 @@ class StochasticMap(nn.Module):
         rest = rest * scales + centres[chosen] - (weights @ centres)[:, None]
         return torch.cat([first + found.centres[rows, chosen], rest], dim=2) @ self.factor
 
-    def log_likelihood(self, found: Conditional, deviations: Tensor) -> Tensor:
-        """[B], up to a constant, of `deviations` [B, m] from the mean. It is for a mixture without shears."""
+    def log_likelihood(self, found: Conditional, u: Tensor) -> Tensor:
+        """[B], up to a constant, of the deviations u · factor from the mean. It is for a mixture without shears."""
         (rank, leading, _, _), centres = self.shape, self.centres[:, self.shape.leading :]
-        first, rest = (deviations @ self.factor.T / self.factor.square().sum(dim=1)).split([leading, rank - leading], 1)
+        first, rest = u.split([leading, rank - leading], dim=1)
         squares = ((first[:, None] - found.centres) * (-found.log_scales).exp()).square().sum(dim=2)
         # The other axes by matrix products, since [B, K, rank] would be large.
         rest, precisions = rest + found.log_weights.exp() @ centres, (-2 * _limited(self.log_scales[:, leading:])).exp()

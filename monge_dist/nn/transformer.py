@@ -7,7 +7,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import NetworkSpec
 from monge_dist.core.points import Captions
 from monge_dist.nn.attention import attend_with_shared_keys, sequence_places, visible_places
-from monge_dist.nn.layers import GatedBlock, apply_both, output_layer, projection
+from monge_dist.nn.layers import GatedBlock, OutputLayer, apply_both, projection
 
 
 class TransformerBlock(nn.Module):
@@ -49,7 +49,7 @@ class TokenTransformer(nn.Module):
         self.query = nn.Parameter(0.02 * torch.randn(spec.width))
         self.blocks = nn.ModuleList(TransformerBlock(spec) for _ in range(spec.layers))
         self.norm = nn.LayerNorm(spec.width)
-        self.output = output_layer(spec.width, outputs)
+        self.output = OutputLayer(spec.width, outputs)
 
     def forward(self, captions: Captions) -> Tensor:
         if not isinstance(captions, Captions):

@@ -60,6 +60,8 @@ class Solver(ABC):
             source_names=source.names,
             source_left_out=list(source.left_out),
             target_names=target.names,
+            tau=problem.rebalanced.tau if problem.rebalanced else None,
+            representation=source.representation,
             needs_fp64=source.dtype == torch.float64,
         )
         self.networks = self.build()
@@ -81,6 +83,13 @@ class Solver(ABC):
     def new_potential(self) -> Any:
         """An untrained f: [B, m] → [B]."""
         return build_potential(self.description, self.settings.potential)
+
+    def standardize(self, units: Any) -> None:
+        """Match the `Standardizer`s in `units.source` and `units.target` to the two sides."""
+        for own, side, moments in zip(
+            (units.source, units.target), self.problem.sides, self.problem.moments, strict=True
+        ):
+            own.match(moments, side.mean_norm() if self.problem.cost.on_sphere else 1)
 
     def adapt(self) -> None:  # noqa: B027
         """Set what must follow this problem's data even where the weights are another map's."""
@@ -109,6 +118,8 @@ class Solver(ABC):
 
     def check_suits(self, other: MapDescription) -> None:
         own = self.description
+        if own.anchors or other.anchors:
+            raise MongeError("train.init is not for conditional maps; fit one anew")
         for name in ("source_dim", "target_dim", "token_dim", "on_sphere", "source_names", "target_names", "clip"):
             theirs, ours = getattr(other, name), getattr(own, name)
             if theirs != ours and (None not in (theirs, ours) or name == "token_dim"):
@@ -142,18 +153,21 @@ class Solver(ABC):
         """By name, in the order in which `phases` takes them."""
         return {name: self.side_stream(not number, share, device) for number, name in enumerate(self.stream_names[:2])}
 
+    def phases_on(self, streams: Sequence[Stream]) -> Sequence[Phase]:
+        source, *others = streams
+        return self.phases(source, *(others or [source]))
+
     def side_stream(self, is_source: bool, share: BatchShare, device: torch.device) -> Stream:
         side = self.problem.sides[not is_source]
         return side.stream(share, device, self.encoder(is_source), self.blur(is_source, device))
 
     def task(self, validator: "Validator", share: BatchShare, device: torch.device) -> Task:
         streams = self.streams(share, device)
-        source, *others = streams.values()
         if not share.rank:
             validator.begin(self, device)
         return Task(
             self.networks,
-            self.phases(source, *(others or [source])),
+            self.phases_on(list(streams.values())),
             streams,
             validator.scores(),
             validator.validate,

@@ -31,6 +31,9 @@ class CanonicalSolver(Solver):
         if start.kind == "none" and self.settings.map.kind in MONOTONE_KINDS:
             source, target = (replace(side, covariance=side.shrunk(1)) for side in (source, target))
         coordinates = CanonicalCoordinates.of(source, target, shrink)
+        if frame := self.problem.frame and self.problem.frame():  # conditions share a network, so their axes must agree
+            common = CanonicalCoordinates.of(frame[0], frame[1], max(map(oracle_shrink, frame)))
+            coordinates = coordinates.turned_to(common, source)
         transport = self.new_map(
             canonical=Canonical(rank=len(coordinates.scales), groups=scale_groups(coordinates.scales))
         )

@@ -41,13 +41,10 @@ class Score:
 
     @staticmethod
     def joined(scores: Sequence["Score"]) -> "Score":
-        def join(parts: list[Validation]) -> Validation:
-            return Validation.of_terms(
-                [torch.cat(terms) for terms in zip(*(p.error_terms for p in parts), strict=True)]
-            )
-
         duals = [score.dual for score in scores if score.dual]
-        return Score(join(duals) if duals else None, join([score.outputs for score in scores]))
+        return Score(
+            Validation.joined(duals) if duals else None, Validation.joined([score.outputs for score in scores])
+        )
 
     @property
     def is_finite(self) -> bool:
@@ -138,6 +135,9 @@ class Contest:
         self.problem, self.columns, self.families = problem, columns, families
         self.given: ClosedForm | None = None
         self.makers: dict[str, Maker] = {}
+        self.most_folds = FOLDS
+        # Where conditions take one champion: all their contests, and those whose folds choose it.
+        self.allies, self.judges = [self], [self]
 
     @property
     def has_entries(self) -> bool:
@@ -150,7 +150,9 @@ class Contest:
 
     @property
     def suits_entropic(self) -> bool:
-        return bool(self.problem.quadratic_unit) and self.problem.effective_rows <= ENTROPIC_ROWS
+        return bool(self.problem.quadratic_unit) and all(
+            own.problem.effective_rows <= ENTROPIC_ROWS for own in self.allies
+        )
 
     @cached_property
     def tables(self) -> list[Distribution]:
@@ -165,15 +167,16 @@ class Contest:
         """One is enough for a table with many rows or columns."""
         dim, rows = self.tables[0].dim, min(side.effective_rows() for side in self.tables)
         count = min(1.5e6 / (rows * dim + min(dim, rows) ** 3 / 300), 2 * SCORED_ROWS * FOLDS / rows)
-        folds = range(int(np.clip(count, 1, FOLDS)))
+        folds = range(int(np.clip(count, 1, self.most_folds)))
         return [Fold(self, [side.configured(held_out_share=1 / FOLDS, fold=k) for side in self.tables]) for k in folds]
 
     @cached_property
     def scores(self) -> dict[str, Score]:
         found: dict[str, Score] = {}
+        folds = [fold for judge in self.judges for fold in judge.folds]
         for name, make in self._entries(found):
             self.makers[name] = make
-            found[name] = Score.joined([fold.score_form(make(fold.forms)) for fold in self.folds])
+            found[name] = Score.joined([fold.score_form(make(fold.forms)) for fold in folds])
         return found
 
     @cached_property
@@ -189,6 +192,9 @@ class Contest:
         return (
             200 / (mean_curvature(fold.cost, x, fold.cost.project(self.champion_on(fold)(x))) * y.var(0).sum()).item()
         )
+
+    def follow(self, leader: "Contest") -> None:
+        self.scores, self.makers = leader.scores, leader.makers
 
     def admits(self, form: ClosedForm) -> bool:
         """Whether a map that was fitted under some cost is optimal under this one too."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist.config.errors import MongeError
+from monge_dist.core.costs import unrelated
 from monge_dist.core.gaussian import Gaussian, monge_matrix, oracle_shrink
 from monge_dist.core.gaussian_plan import GaussianPlan, QuadraticModel
 from monge_dist.core.points import Points
@@ -33,12 +34,6 @@ _PAIRS_PER_DIM = 4
 _SHEARS = 4
 
 
-class Units(nn.Module):
-    def __init__(self, source: Standardizer, target: Standardizer) -> None:
-        super().__init__()
-        self.source, self.target = source, target
-
-
 class EntropicSolver(Solver):
     """The entropic plan of a `Problem` with an `epsilon`. Its map draws y from π(y | x).
 
@@ -62,15 +57,22 @@ class EntropicSolver(Solver):
     def build(self) -> dict[str, Any]:
         problem, epsilon = self.problem, self.problem.epsilon
         assert epsilon
-        units = Units(*(Standardizer(side.dim, problem.cost.on_sphere) for side in problem.sides))
-        for own, side, moments in zip((units.source, units.target), problem.sides, problem.moments, strict=True):
-            own.match(moments, side.mean_norm() if problem.cost.on_sphere else 1)
+        units: Any = nn.ModuleDict(
+            {
+                "source": Standardizer(problem.source.dim, problem.cost.on_sphere),
+                "target": Standardizer(problem.target.dim, problem.cost.on_sphere),
+            }
+        )
+        self.standardize(units)
         source, target = units.source.moments_of(problem.moments[0]), units.target.moments_of(problem.moments[1])
         x, y = (problem.cost.project(side.sample(_START_ROWS)) for side in problem.sides)
         model = self._cost_model(units, x, y)
         self.units, self.model, self.standard_target = units, model, target
         shrink = self.settings.start.shrink or max(map(oracle_shrink, problem.moments))
         plan = GaussianPlan.of(source, target, model.coupling, epsilon, shrink)
+        if problem.frame:  # conditions share a network, and draws between them share their noise
+            values, axes = problem.frame()[1].correlation_axes
+            plan = plan.along(axes[:, values > 1e-10].flip(1).T)
 
         rank, bank = len(plan.factor), self.settings.bank
         if bank == 0 and self.trains_on_pairs:
@@ -134,18 +136,17 @@ class EntropicSolver(Solver):
         transport.stretch.copy_(stretch)
         transport.pull.copy_(pull @ stretch)
 
-    def _cost_model(self, units: Units, x: Tensor, y: Tensor) -> QuadraticModel:
+    def _cost_model(self, units: Any, x: Tensor, y: Tensor) -> QuadraticModel:
         source, target = units.source, units.target
         if unit := self.problem.quadratic_unit:
             slope = unit * target.spread * (target.mean - source.mean)
             return QuadraticModel(
                 slope, (unit * target.spread**2).diag(), (unit * source.spread * target.spread).diag()
             )
-        rows = min(len(x), len(y))
-        z, w = source.standardize(x[:rows]), target.standardize(y[:rows].roll(1, 0))
+        z, w = unrelated(source.standardize(x), target.standardize(y))
         return QuadraticModel.fit(standard_cost(self.problem.cost, units, x.dtype), z, w)
 
-    def _started(self, stochastic: Stochastic, units: Units, plan: GaussianPlan, x: Tensor) -> StochasticMap:
+    def _started(self, stochastic: Stochastic, units: Any, plan: GaussianPlan, x: Tensor) -> StochasticMap:
         transport = self.new_map(stochastic=stochastic)
         transport.load_state_dict(units.state_dict(), strict=False)
         transport.linear.copy_(plan.linear)

@@ -42,6 +42,8 @@ class BankScheme:
         return float(1 / self._logits(x, y, w, self.potential(w)).softmax(dim=1).square().sum(dim=1).median())
 
     def phases(self, *streams: Stream) -> Sequence[Phase]:
+        unmix = torch.linalg.pinv(self.transport.factor.double(), 1e-6).float()
+        self.potential.register_buffer("unmix", unmix, persistent=False)  # so that it follows the weights' device
         return [Phase.of("map", self.solver.settings.map, streams, self._loss)]
 
     def error_terms(self, networks: nn.ModuleDict, x: Points, y: Tensor) -> Sequence[Tensor]:
@@ -69,7 +71,9 @@ class BankScheme:
     def _misfits(self, found: Conditional, means: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
         """For each dimension: the squared error of the mean, and the negative log-likelihood of a row about it."""
         with torch.autocast(means.device.type, enabled=False):
-            likelihood = self.transport.log_likelihood(found, drawn - found.mean.detach())
+            likelihood = self.transport.log_likelihood(
+                found, (drawn - found.mean.detach()) @ self.potential.get_buffer("unmix")
+            )
             return (found.mean - means).square().mean(dim=1), -likelihood / self.transport.shape.rank
 
     def _standard(self, y: Tensor) -> Tensor:

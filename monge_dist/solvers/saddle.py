@@ -31,10 +31,7 @@ class SaddleSolver(Solver):
     def build(self) -> dict[str, Any]:
         problem, is_warm = self.problem, self.settings.start.kind == "gaussian"
         transport, potential = self.new_map(), self.new_potential()
-        for units, side, moments in zip(
-            (transport.source, transport.target), problem.sides, problem.moments, strict=True
-        ):
-            units.match(moments, side.mean_norm() if problem.cost.on_sphere else 1)
+        self.standardize(transport)
         potential.target.load_state_dict(transport.target.state_dict())
         start = self._linear_start(transport)
         potential.gain.fill_(start.steepness * len(start.slope) ** 0.5)

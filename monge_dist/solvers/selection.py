@@ -36,7 +36,7 @@ class SelectingValidator(Validator):
 
     def __init__(self, problem: Problem, candidates: Sequence[str], column_rules: bool = True) -> None:
         self.columns: tuple[Columns, Columns] | None = None
-        self.uncut = problem
+        self.uncut = problem = problem.balanced
         if column_rules and not problem.cost.on_sphere:
             (source, x), (target, y) = map(Columns.cleaned, problem.sides)
             self.columns, self.uncut = (source, target), problem.on(x, y).within(source.bounds, target.bounds)
@@ -65,7 +65,7 @@ class SelectingValidator(Validator):
         network = self._network_score(networks)
         if self._rival.looks_worse_than(network) or not network.is_beaten_by(self._rival, errors=-0.5):
             return False
-        return network.is_beaten_by(self._rival, errors=2) or not self._champion.is_too_stiff
+        return network.is_beaten_by(self._rival, errors=2) or not self._is_too_stiff()
 
     def conclude(self, networks: nn.ModuleDict | None) -> Outcome:
         contest = self.contest
@@ -90,10 +90,16 @@ class SelectingValidator(Validator):
         """What is known to be wrong does not win a close duel by being simpler, unless the duel is too noisy."""
         if not (network.dual and self._rival.dual):
             return False
-        (excess, noise), champion = network.dual.excess_over(self._rival.dual), self._champion
-        if excess >= 0 or not champion.is_too_stiff:
+        excess, noise = network.dual.excess_over(self._rival.dual)
+        if excess >= 0 or not self._is_too_stiff():
             return False
-        return self.contest.percent_for_dual * (excess + noise) < champion.estimate.percent
+        return self.contest.percent_for_dual * (excess + noise) < self._champions_error()
+
+    def _is_too_stiff(self) -> bool:
+        return self._champion.is_too_stiff
+
+    def _champions_error(self) -> float:
+        return self._champion.estimate.percent
 
     @cached_property
     def _own_fold(self) -> Fold:

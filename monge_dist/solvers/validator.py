@@ -1,6 +1,6 @@
 """Scores of a map from unpaired rows: during training, at its end, and for any candidate."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +40,7 @@ class Outcome:
     diagnosis: Diagnosis
     form: ClosedForm | None = None
     rules: ColumnRules | None = None
+    parts: Sequence["Outcome"] = ()  # at each anchor of a conditional map
 
 
 class Validator:
@@ -55,7 +56,7 @@ class Validator:
     allows_atoms = False  # the map can put its outputs on them
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
-        self.problem, self.device = problem, torch.device(device)
+        self.problem, self.device = problem.balanced, torch.device(device)
 
     def score(self, transport: Callable[[Any], Any], potential: Callable[[Tensor], Tensor] | None = None) -> dict:
         """What a map's `report` holds, for any function [B, n] → [B, m].

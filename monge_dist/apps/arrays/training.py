@@ -1,25 +1,40 @@
 """A recipe's problem, solver and validator."""
 
+from collections.abc import Mapping
 from typing import Any, get_args
 
-from monge_dist import Distribution, MongeError, NoSolver, Problem, SelectingValidator, Solver, Validator, solver_for
+from monge_dist import (
+    ConditionalSolver,
+    ConditionalValidator,
+    Distribution,
+    MongeError,
+    NoSolver,
+    Problem,
+    SelectingValidator,
+    Solver,
+    Validator,
+    solver_for,
+)
 from monge_dist.config.recipe import ArraysRecipe, VectorRecipe
 from monge_dist.config.specs import MONOTONE_KINDS, VECTOR_KINDS, Candidate
 
 
-def open_problem(recipe: ArraysRecipe, *sides: tuple[Any, Any], pairs: Any = None) -> Problem:
-    """`sides` are each one's data and weights, where they are not the recipe's."""
-    data, opened = recipe.data, []
-    for role, (given, weights) in zip(("source", "target"), sides or [(None, None)] * 2, strict=True):
-        distribution = Distribution.of(
-            getattr(data, role) if given is None or isinstance(given, str) else given,
-            role,
-            getattr(data, f"{role}_weights") if weights is None else weights,
-            columns=getattr(data, f"{role}_columns"),
-            most_rows=data.most_rows,
-            tokens=role == "source" and recipe.map.kind == "transformer",
+def open_problem(recipe: ArraysRecipe, given: Mapping[str, Any] | None = None) -> Problem:
+    """`given` are Python objects in the place of the recipe's `data` keys, such as `source_weights`; and `pairs`."""
+    data, opened, pairs = recipe.data, [], (given or {}).get("pairs")
+    objects = {key: value for key, value in (given or {}).items() if not (value is None or isinstance(value, str))}
+    values = dict(data) | objects
+    is_one_table = values["source"] is values["target"] or (data.source == data.target and "source" not in objects)
+    if is_one_table and data.source_where and not data.target_where:
+        name, _, chosen = data.source_where.partition("=")
+        values["target_where"] = f"{name[:-1]}={chosen}" if name.endswith("!") else f"{name}!={chosen}"
+    for role, other in (("source", "target"), ("target", "source")):
+        own = {key: values[f"{role}_{key}"] for key in ("weights", "columns", "condition", "where")}
+        own["aside"] = [values[f"{other}_condition"], (values[f"{other}_where"] or "").partition("=")[0].rstrip("! ")]
+        own |= {"most_rows": data.most_rows, "representation": data.representation}
+        opened.append(
+            Distribution.of(values[role], role, **own, tokens=role == "source" and recipe.map.kind == "transformer")
         )
-        opened.append(distribution)
     if pairs is None and (data.source_pairs or data.target_pairs):
         if not (data.source_pairs and data.target_pairs):
             raise MongeError("data.source_pairs and data.target_pairs go together")
@@ -30,12 +45,14 @@ def open_problem(recipe: ArraysRecipe, *sides: tuple[Any, Any], pairs: Any = Non
         recipe.cost,
         epsilon=recipe.epsilon,
         pairs=pairs,
+        held_out_conditions=data.held_out_conditions,
+        unbalanced=recipe.unbalanced,
         held_out=data.held_out,
         seed=recipe.train.seed,
     )
 
 
-def solver_of(recipe: VectorRecipe, problem: Problem) -> Solver:
+def solver_of(problem: Problem, recipe: VectorRecipe) -> Solver:
     return solver_for(recipe.objective, recipe.map.kind)(problem, recipe, noise=(recipe.data.noise,) * 2)
 
 
@@ -46,11 +63,12 @@ def assemble(recipe: ArraysRecipe, problem: Problem) -> tuple[Solver, Validator]
     )
     # Rules would spoil a monotone network's guarantee, and have no part in another objective.
     has_rules = recipe.column_rules and is_usual and recipe.map.kind not in (*MONOTONE_KINDS, "transformer")
-    validator = SelectingValidator(problem, candidates, has_rules)
+    validator = (ConditionalValidator if problem.grouping else SelectingValidator)(problem, candidates, has_rules)
     # Where only a shift and one scale compete, the network's start is the one linear map.
     is_wanted = recipe.train.patience or validator.problem.quadratic_unit is None
-    if validator.has_fallback and not ("network" in candidates and is_wanted):
-        return NoSolver(validator.problem, recipe), validator
-    if "network" not in candidates:
+    make: Any = NoSolver if validator.has_fallback and not ("network" in candidates and is_wanted) else solver_of
+    if make is solver_of and "network" not in candidates:
         raise MongeError(f"none of candidates={','.join(candidates)} suits this cost and these data; add network")
-    return solver_of(recipe, validator.problem), validator
+    if isinstance(validator, ConditionalValidator):
+        return ConditionalSolver(problem, [part.problem for part in validator.parts], make, recipe), validator
+    return make(validator.problem, recipe), validator

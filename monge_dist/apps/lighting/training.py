@@ -18,4 +18,4 @@ class ColourValidator(Validator):
 
 
 def assemble(recipe: LightingRecipe, problem: Problem) -> tuple[Solver, Validator]:
-    return solver_of(recipe, problem), ColourValidator(problem)
+    return solver_of(problem, recipe), ColourValidator(problem)

@@ -80,7 +80,13 @@ def columns_sheet(origin: str, names: list[str], columns: list[np.ndarray]) -> S
     def describe() -> list[Column]:
         return [Column() if n in dims else describe_array(names[n], values) for n, values in enumerate(columns)]
 
-    return Sheet(origin, len(names), names, read, None, describe, dims)
+    return Sheet(origin, len(names), names, read, None, describe, dims, texts=lambda n: as_texts(columns[n]))
+
+
+def as_texts(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "O":
+        return np.array(["" if value is None else str(value) for value in values], str)
+    return np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values.astype(str)
 
 
 def vector_dim(values: np.ndarray, origin: str) -> int | None:

@@ -27,18 +27,19 @@ _MOST_LINES_IN_A_CELL = 100
 def open_csv(location: Location, wanted: list[str]) -> Sheet:
     first, origin = read_first_rows(location, wanted), str(location)
 
-    def read(chosen: list[int]) -> Iterator[np.ndarray]:
-        point, lines_before = first.decimal_point(chosen), first.head.first_line - 1
+    def columns(chosen: list[int], numbers: list[int]) -> Iterator[np.ndarray]:
+        """Those among the `numbers` are converted, and the others stay bytes."""
+        point, lines_before = first.decimal_point(numbers), first.head.first_line - 1
         with location.open() as file:
             file.seek(first.offset)
             for block in _whole_rows(file, origin):
                 try:
-                    parsed, lines = _parse(block, first, chosen, point)
+                    parsed, lines = _parse(block, first, numbers, point)
                 except pa.ArrowInvalid as error:
                     raise MongeError(f"{origin}: {_explain(str(error), first, lines_before)}") from error
                 lines_before += lines
-                if b'"' in block:
-                    _refuse_swallowed_rows(parsed, first, len(chosen))
+                if numbers and b'"' in block:
+                    _refuse_swallowed_rows(parsed, first, len(numbers))
                 for batch in parsed.to_batches():
                     values = np.stack([batch.column(n).to_numpy(zero_copy_only=False) for n in chosen], axis=1)
                     if all(column.null_count for column in batch.columns):
@@ -46,7 +47,14 @@ def open_csv(location: Location, wanted: list[str]) -> Sheet:
                         values = values[~np.all(empty, axis=0)]
                     yield values
 
-    return Sheet(origin, first.dim, first.names, read, None, first.describe, remarks=first.remarks())
+    def texts(column: int) -> np.ndarray:
+        cells = (cell for chunk in columns([column], []) for cell in chunk[:, 0])
+        return np.array([(cell or b"").decode(errors="replace") for cell in cells])
+
+    def read(chosen: list[int]) -> Iterator[np.ndarray]:
+        return columns(chosen, chosen)
+
+    return Sheet(origin, first.dim, first.names, read, None, first.describe, remarks=first.remarks(), texts=texts)
 
 
 def _whole_rows(file: IO[bytes], origin: str) -> Iterator[bytes]:

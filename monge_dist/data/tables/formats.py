@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
+from monge_dist.data.tables import annotated
 from monge_dist.data.tables.binary import open_npy, open_npz, open_safetensors, write_npy, write_safetensors
 from monge_dist.data.tables.coordinates import certain_table, not_embeddings, not_numbers
 from monge_dist.data.tables.csv_files import open_csv, write_csv
@@ -45,11 +46,15 @@ _DAMAGE = (
 )
 
 
-def open_sheet(url: Url, wanted: list[str] | None = None) -> Sheet:
+def open_sheet(url: Url, wanted: list[str] | None = None, representation: str | None = None) -> Sheet:
     """A line that holds the `wanted` names is the header, where that is in doubt."""
     location = Location.of(url)
+    if location.suffix == annotated.SUFFIX:
+        return annotated.annotated_sheet(annotated.read_h5ad(location), representation, str(location))
     if not (opener := _READERS.get(location.suffix)):
-        raise MongeError(f"{location} is not a table: save it in one of the formats {', '.join(_READERS)}")
+        raise MongeError(
+            f"{location} is not a table: save it in one of the formats {', '.join(_READERS)}, {annotated.SUFFIX}"
+        )
     faults = (pa.ArrowException, csv.Error) if opener is open_csv else _DAMAGE
 
     @contextmanager

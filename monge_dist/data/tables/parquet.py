@@ -10,7 +10,7 @@ from pyarrow import compute, parquet
 
 from monge_dist.config.errors import MongeError
 from monge_dist.data.storage import Location
-from monge_dist.data.tables.arrays import as_numbers, describe_array, vector_dim
+from monge_dist.data.tables.arrays import as_numbers, as_texts, describe_array, vector_dim
 from monge_dist.data.tables.cells import shown
 from monge_dist.data.tables.sheet import FIRST_ROWS, INDEX, Column, Sheet
 from monge_dist.data.tables.table import Table, chunk_rows
@@ -63,7 +63,12 @@ def open_parquet(location: Location, _wanted: list[str]) -> Sheet:
             for batch in SerialParquetFile(file).batches(chunk_rows(dim), wanted):
                 yield np.hstack(list(map(values, batch.select(wanted).columns, chosen)))
 
-    return Sheet(origin, len(names), names, read, rows, describe, dims)
+    def texts(place: int) -> np.ndarray:
+        with location.open() as file:
+            batches = SerialParquetFile(file).batches(chunk_rows(1), [names[place]])
+            return np.concatenate([as_texts(np.array(batch.column(0).to_pylist(), object)) for batch in batches])
+
+    return Sheet(origin, len(names), names, read, rows, describe, dims, texts=texts)
 
 
 def _first_rows(reader: SerialParquetFile, rows: int, places: list[int]) -> dict[int, np.ndarray]:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import compress
 
@@ -53,6 +53,7 @@ class Sheet:
     describe: Callable[[], list[Column]] | None = None  # None for a plain matrix
     vectors: dict[int, int] = field(default_factory=dict)  # the dimensions of the columns that hold vectors
     remarks: list[str] = field(default_factory=list)  # on how the file was understood
+    texts: Callable[[int], np.ndarray] | None = None  # a whole column's cells, if the format can hold text
 
     def __post_init__(self) -> None:
         require_few_columns(self.count + sum(dim - 1 for dim in self.vectors.values()), self.origin)
@@ -118,6 +119,24 @@ class Sheet:
         names = [self.names[n] for n in chosen] if self.names and self.vectors.keys().isdisjoint(chosen) else None
         dim, used = sum(self.vectors.get(n, 1) for n in chosen), list(map(self.name, chosen))
         return Table(self.origin, dim, names, partial(self.read, chosen), self.rows, used, left_out, self.remarks)
+
+    def where(self, is_kept: np.ndarray, remark: str) -> "Sheet":
+        """With these rows alone."""
+
+        def read(chosen: list[int]) -> Iterator[np.ndarray]:
+            start = 0
+            for chunk in self.read(chosen):
+                yield chunk[is_kept[start : start + len(chunk)]]
+                start += len(chunk)
+
+        texts = (lambda column: all_texts(column)[is_kept]) if (all_texts := self.texts) else None
+        return replace(self, read=read, rows=int(is_kept.sum()), remarks=[*self.remarks, remark], texts=texts)
+
+    def setting_aside(self, reasons: dict[int, str]) -> "Sheet":
+        """So that these columns are not taken for coordinates."""
+        return replace(
+            self, describe=lambda: [Column(reasons[n]) if n in reasons else own for n, own in enumerate(self.columns)]
+        )
 
     def only(self, chosen: list[int], reason: str) -> Table:
         return self.table(chosen, dict.fromkeys(set(range(self.count)).difference(chosen), reason))

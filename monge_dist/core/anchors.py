@@ -1,0 +1,68 @@
+"""The conditions at which maps are fitted, and how any other condition is made of them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from pydantic import BaseModel
+
+_FAR = 0.25  # of a number's range, beyond its ends
+_REACH = 30  # in ranges. So far that the kernel is all but linear, and with it the interpolation
+_OWN_SHARE = 0.3  # of a category, in the kernel. Below 1, single effects count for more than joint ones
+_LEAST_WEIGHT = 1e-3
+
+
+class Anchors(BaseModel, frozen=True):
+    """A condition is a row with a value for each of the `names`: a number, or a place in that name's `categories`."""
+
+    names: list[str]
+    categories: list[list[str] | None]
+    points: list[list[float]]  # [anchors, names]
+    extent: list[list[float]]  # the least and the greatest condition of the training rows
+    source_names: list[str] | None = None  # None if one source serves all conditions
+    # [anchors, dim]. Between anchors, points are shifted by their differences. None where that makes no sense.
+    source_means: list[list[float]] | None = None
+    target_means: list[list[float]] | None = None
+
+    @property
+    def is_number(self) -> np.ndarray:
+        return np.array([known is None for known in self.categories])
+
+    def label(self, condition: Sequence[float] | np.ndarray) -> str:
+        values = (known[int(v)] if known else f"{v:.6g}" for known, v in zip(self.categories, condition, strict=True))
+        return ", ".join(f"{name}={value}" for name, value in zip(self.names, values, strict=True))
+
+    def is_far(self, conditions: np.ndarray) -> np.ndarray:
+        low, high = np.array(self.extent)
+        margin = _FAR * (high - low) + 1e-6 * np.abs(high)
+        return ((conditions < low - margin) | (conditions > high + margin)).any(axis=1)
+
+    def weights(self, conditions: np.ndarray) -> np.ndarray:
+        """[rows, anchors], by kriging. Along one number that interpolates linearly, and goes on with the trend."""
+        distinct, rows = np.unique(conditions, axis=0, return_inverse=True)
+        kernel = self._kernel(distinct)
+        weights = (np.hstack([kernel, self._trends(distinct)]) @ self._inverse)[:, : len(self.points)]
+        is_at = kernel > 1 - 1e-10
+        weights = np.where(is_at.any(axis=1, keepdims=True), is_at, weights * (np.abs(weights) > _LEAST_WEIGHT))
+        return (weights / weights.sum(axis=1, keepdims=True))[rows.ravel()]
+
+    def _scaled(self, conditions: np.ndarray) -> np.ndarray:
+        low, high = np.array(self.extent)[:, self.is_number]
+        return (conditions[:, self.is_number] - low) / np.where(high > low, high - low, np.inf)
+
+    def _kernel(self, conditions: np.ndarray) -> np.ndarray:
+        from scipy.spatial.distance import cdist
+
+        points, is_category = np.array(self.points), ~self.is_number
+        differing = (conditions[:, None, is_category] != points[:, is_category]).sum(axis=2)
+        return np.exp(-cdist(self._scaled(conditions), self._scaled(points)) / _REACH) / (1 + _OWN_SHARE) ** differing
+
+    def _trends(self, conditions: np.ndarray) -> np.ndarray:
+        """A constant; and the numbers, if there are anchors enough to tell their slopes."""
+        numbers = self._scaled(conditions)
+        return np.hstack([np.ones((len(numbers), 1)), numbers * (len(self.points) >= 2 * numbers.shape[1])])
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        kernel, trends = self._kernel(points := np.array(self.points)), self._trends(points)
+        return np.linalg.pinv(np.block([[kernel, trends], [trends.T, 0 * trends.T @ trends]]), 1e-13, hermitian=True)

@@ -1,0 +1,105 @@
+"""The validator of many conditions. One kind of map wins for all, on their joined scores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from monge_dist.config.errors import MongeError
+from monge_dist.core.protocols import Validation
+from monge_dist.metrics.diagnosis import Diagnosis
+from monge_dist.problem import Problem
+from monge_dist.solvers.conditional import networks_of
+from monge_dist.solvers.contest import FOLDS, Score
+from monge_dist.solvers.selection import SelectingValidator
+from monge_dist.solvers.validator import Outcome, Validator
+
+_MOST_WATCHED = 8  # conditions that choose for all
+
+
+class ConditionalValidator(SelectingValidator):
+    """A `SelectingValidator` for each of a problem's `parts`, which together choose one kind of map."""
+
+    def __init__(self, problem: Problem, candidates: Sequence[str], column_rules: bool = True) -> None:
+        assert problem.grouping
+        Validator.__init__(self, problem)
+        self.grouping, self.parts = (
+            problem.grouping,
+            [SelectingValidator(p, candidates, column_rules) for p in problem.parts],
+        )
+        numbers = np.linspace(0, len(self.parts) - 1, min(_MOST_WATCHED, len(self.parts))).round().astype(int).tolist()
+        self.watched_parts = {number: self.parts[number] for number in numbers}
+        self.contest, self.has_fallback = self.parts[0].contest, all(part.has_fallback for part in self.parts)
+        for part in self.parts:
+            part.contest.most_folds = -(-FOLDS // len(numbers)) if part.problem.effective_rows > 200 else FOLDS
+            part.contest.allies = [other.contest for other in self.parts]
+            part.contest.judges = [other.contest for other in self.watched_parts.values()]
+
+    def begin(self, solver: Any, device: torch.device) -> None:
+        self.solver, self.device = solver, device
+        for part in self.parts[1:] if self.has_fallback else ():
+            part.contest.follow(self.contest)
+        for part, own in zip(self.parts, solver.parts, strict=True):
+            part.begin(own, device)
+
+    def validate(self, networks: nn.ModuleDict) -> Validation:
+        found = [part.validate(networks_of(networks, number)) for number, part in self.watched_parts.items()]
+        if broken := next((own for own in found if own.fault), None):
+            return broken
+        leeway, trusted = max(own.leeway for own in found), sum(own.is_trusted for own in found)
+        return replace(Validation.joined(found), leeway=leeway, is_trusted=trusted > 0.7 * len(found))
+
+    def _network_score(self, networks: nn.ModuleDict) -> Score:
+        return Score.joined([p._network_score(networks_of(networks, n)) for n, p in self.watched_parts.items()])
+
+    @cached_property
+    def _rival(self) -> Score:
+        return Score.joined([part._rival for part in self.watched_parts.values()])
+
+    def _is_too_stiff(self) -> bool:
+        return bool(np.mean([part._is_too_stiff() for part in self.watched_parts.values()]) > 0.3)
+
+    def _champions_error(self) -> float:
+        return float(np.mean([part._champions_error() for part in self.watched_parts.values()]))
+
+    def _of_network(self, networks: nn.ModuleDict) -> Outcome:
+        return self._joined(lambda number, part: part._of_network(networks_of(networks, number)))
+
+    def _of_champion(self) -> Outcome:
+        return self._joined(lambda _, part: part._of_champion())
+
+    def _joined(self, conclude: Any) -> Outcome:
+        outcomes, rows = [], {}
+        for number, (part, point) in enumerate(zip(self.parts, self.grouping.anchors.points, strict=True)):
+            label = self.grouping.anchors.label(point)
+            try:
+                outcomes.append(conclude(number, part))
+            except MongeError as error:
+                raise MongeError(f"at {label}, {error}") from error
+            vars(part).pop("_champion", None)  # it holds copies of the rows
+            rows[label] = {"target_rows": round(self.problem.parts[number].target.effective_rows())} | outcomes[
+                -1
+            ].diagnosis.values
+        found = [outcome.diagnosis for outcome in outcomes]
+        values = {
+            key: float(np.mean([own.values[key] for own in found]))
+            for key in found[0].values
+            if all(key in own.values for own in found)
+        }
+        values["two_sample_p"] = min(1, len(found) * min(own.values["two_sample_p"] for own in found))  # Bonferroni's
+        notes = {
+            note: [label for label, own in zip(rows, found, strict=True) if note in own.notes]
+            for note in chain(*(own.notes for own in found))
+        }
+        worded = [
+            note if len(at) == len(found) else f"At {'; '.join(at[:3])}{' and others' * (len(at) > 3)}: {note}"
+            for note, at in notes.items()
+        ]
+        return Outcome(
+            Diagnosis(values, [*self.grouping.notes, *worded], conditions=rows), outcomes[0].form, parts=outcomes
+        )
