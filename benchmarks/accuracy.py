@@ -47,6 +47,7 @@ def measure(name: str, seed: int, options: argparse.Namespace) -> dict[str, floa
     )
     return {
         "seconds": time.perf_counter() - started,
+        "steps": transport.saved.step,
         "l2_uvp": l2_uvp(transport(x), true),
         "estimate": transport.report["estimated_error_percent"],
         "gaussian_map": l2_uvp(functional.normalize(baseline) if name == "sphere" else baseline, true),

@@ -30,6 +30,7 @@ class Problem:
     """
 
     rebalanced: Rebalancing | None = None  # how it came from an unbalanced problem
+    _source_cells: Cells | None = None  # of a control, which all parts share
     frame: Callable[[], Sequence[Gaussian]] | None = None  # of a part: the moments within all parts
 
     def __init__(
@@ -73,8 +74,10 @@ class Problem:
             if self.pairs:
                 raise MongeError("a conditional map takes no pairs")
             # Each condition has its own streams, so they are kept small.
-            lean = [side.configured(mix_blocks=8, keeps_encoded=False) for side in self.sides]
-            self.grouping = grouped(lean[0], lean[1], held_out_conditions, may_shift=not self.cost.on_sphere)
+            self.source, self.target = self.sides = tuple(
+                side.configured(mix_blocks=8, keeps_encoded=False) for side in self.sides
+            )
+            self.grouping = grouped(self.source, self.target, held_out_conditions, may_shift=not self.cost.on_sphere)
         elif held_out_conditions:
             raise MongeError("there are no conditions to hold out; give a target condition")
 
@@ -83,11 +86,12 @@ class Problem:
         """The problem at each of the conditions' anchors, all with one τ. Without conditions, itself."""
         if not self.grouping:
             return [self]
-        tau = self._rebalancing().tau if self.unbalanced is True else self.unbalanced
+        pooled = self._rebalancing() if self.unbalanced else None
         _ = self.has_closed_forms  # probed once, for all
         parts = [self.on(*sides) for sides in self.grouping.sides]
         for part in parts:
-            part.grouping, part.unbalanced = None, tau
+            part.grouping, part.unbalanced = None, pooled.tau if pooled else False
+            part._source_cells = pooled.source if pooled and not self.source.labels else None
         return parts
 
     @cached_property
@@ -100,7 +104,7 @@ class Problem:
         return other
 
     def _rebalancing(self) -> Rebalancing:
-        source, target = (Cells(side, self.cost) for side in self.sides)
+        source, target = self._source_cells or Cells(self.source, self.cost), Cells(self.target, self.cost)
         return Rebalancing(
             source, target, self.host_cost, self.epsilon, None if self.unbalanced is True else self.unbalanced
         )

@@ -17,6 +17,7 @@ at work. B is the number of rows in a batch, and n and m are the source's and th
 _INTERNAL = {
     "TransportMap": {"caption_reader", "followed_to", "drawing", "averaging", "in_pieces"},
     "Solver": {"standardize"},
+    "ConditionalSolver": {"conclude"},
     "Distribution": {"assembler", "vector_blocks", "some_vectors", "blocks", "stored_rows"},
 }
 
@@ -46,6 +47,7 @@ def reference() -> str:
         is_made_by_users = name not in (
             "MongeError",
             "TransportMap",
+            "ConditionalMap",
             "Distribution",
             "Stream",
             "SolverSettings",

@@ -54,6 +54,12 @@ def test_genes_are_matched_by_name(cells):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_genes_may_share_a_name(cells):
+    cells.var_names = ["CD4", "CD4", "kind"]
+    assert monge_dist.fit(cells[:400], cells[800:], settings=LINEAR)(cells[:400]).X.mean() == pytest.approx(7, abs=0.2)
+
+
 def test_the_commands_read_and_write_h5ad(cli, cells, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells.write_h5ad("cells.h5ad")

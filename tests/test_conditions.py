@@ -109,6 +109,8 @@ def test_wrong_conditions_are_named_and_far_ones_flagged(transport, control):
     }.items():
         with pytest.raises(MongeError, match=cause):
             transport(control, condition)
+    with pytest.raises(MongeError, match="has dose, drugs, and needs drug, dose"):
+        transport(control, {"dose": 1, "drugs": "b"})
     with pytest.raises(MongeError, match="3 conditions for 1,500 rows"):
         transport(control, [["b", 1]] * 3)
     with pytest.warns(UserWarning, match="dose=40 lies far outside"):
@@ -125,6 +127,33 @@ def test_the_sides_may_hold_their_conditions_in_other_shares():
     moves = (found(x[:2000]).value - x.value[:2000]).groupby(u[:2000]).mean()
     assert moves.tolist() == pytest.approx([1, -2], abs=0.25)
     assert "30 rows of the source are left out" in " ".join(found.report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("levels", "spellings"),
+    [
+        ([False, True], [True, "true", 1]),
+        ([20240103, 20240104], [20240104, "20240104"]),
+        (np.array([0.1, 0.3], np.float32), [0.3, "0.3"]),
+        (pandas.to_datetime(["2024-01-03", "2024-01-04"]), ["2024-01-04", pandas.Timestamp(2024, 1, 4)]),
+        (["none", "1"], [1, "1"]),
+    ],
+)
+def test_a_value_is_the_same_condition_however_it_is_spelled(levels, spellings, tmp_path):
+    table = pandas.DataFrame(normal(400, 2) + 9 * (np.arange(400) % 2)[:, None]).assign(u=[*levels] * 200)
+    table.set_axis(["1", "2", "u"], axis=1).to_csv(path := tmp_path / "table.csv")
+    found = monge_dist.fit(normal(200, 2), table, target_condition="u", settings=LINEAR)
+    assert len(found.conditions) == 2
+    for spelling in spellings:
+        assert found(table[[0, 1]][::2], spelling).to_numpy().mean() == pytest.approx(9, abs=0.3)
+        rest = monge_dist.fit(path, tmp_path / "table.csv", source_where=f"u={spelling}", settings=LINEAR)
+        assert rest(np.full(2, 9.0)).mean().item() == pytest.approx(0, abs=0.4)
+
+
+def test_a_column_of_one_sign_keeps_it_under_a_continuous_condition():
+    doses = np.random.default_rng(0).random(2000)
+    found = monge_dist.fit(normal(2000, 1), np.exp(1.5 * normal(2000, 1, 1)[:, 0] + 4 * doses), target_condition=doses)
+    assert found(normal(2000, 1, 2), doses).min() > 0
 
 
 def test_a_continuous_condition_on_both_sides():
@@ -151,7 +180,7 @@ def test_flags_and_counts_stay_so_between_conditions():
 def test_a_conditional_map_draws(epsilon):
     doses, x = np.arange(2000) % 2, normal(2000, 3)
     y = normal(2000, 3, 1) + 4 * doses[:, None]
-    found = monge_dist.fit(x, y, target_condition=doses, epsilon=epsilon, settings={"train.steps": 20})
+    found = monge_dist.fit(x, y, target_condition=doses, epsilon=epsilon, settings={"train.steps": 100})
     draws = found.sample(x, 4, seed=0, condition=0.5)
     correlation = (1 + epsilon**2 / 4) ** 0.5 - epsilon / 2
     assert draws.var(dim=1).mean().item() == pytest.approx(epsilon * correlation, rel=0.25)
@@ -193,8 +222,8 @@ def test_the_commands_hold_a_condition_out_and_apply_each_rows_own(cli, control,
 def test_ranks_and_a_resume_change_nothing(cli, control, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     control[:300].to_csv("x.csv", index=False)
-    treated(1500).to_csv("y.csv", index=False)
-    words = ["fit", "x.csv", "y.csv", "--target-condition", "drug,dose", "unbalanced=500"]
+    treated(1500).query("dose == 4").drop(columns="dose").to_csv("y.csv", index=False)
+    words = ["fit", "x.csv", "y.csv", "--target-condition", "drug", "unbalanced=500"]
     words += ["objective=saddle", "train.schedule=constant", "train.warmup=0", "optimizer.kind=adamw", "map.lr=1e-4"]
     cli(*words, "--out", "whole", "train.steps=9")
     cli(*words, "--out", "resumed", "train.steps=4")
@@ -202,8 +231,9 @@ def test_ranks_and_a_resume_change_nothing(cli, control, tmp_path, monkeypatch):
     assert relative_error(*(last_checkpoint(tmp_path / run) for run in ("resumed", "whole")), "engine.") == 0
     run_process(*PROGRAM, *words, "--out", "ranks", "train.steps=9", "--nproc", 2, "engine.kind=deepspeed")
     assert relative_error(*(last_checkpoint(tmp_path / run) for run in ("ranks", "whole")), "exp_avg") < 1e-3
-    checkpoint = monge_dist.load(max((tmp_path / "whole/checkpoints").glob("*.safetensors")))
-    assert (checkpoint(control, ("b", 4)) - control).p.mean() == pytest.approx(-8, abs=0.5)
+    checkpoint = max((tmp_path / "whole/checkpoints").glob("*.safetensors"))
+    cli("apply", checkpoint, "x.csv", "--condition", "b", "--out", "out.csv")
+    assert (pandas.read_csv("out.csv") - control).p.mean() == pytest.approx(-8, abs=0.5)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def fit_defaults(
     With many `conditions`, `rows` are those at each. They share a network, so each learns something from the others.
     """
     rows, own_rows = rows * conditions**0.5, rows
-    steps = _between(600, 18 * rows**0.5, 10_000) * conditions**0.25
+    steps = _between(600, 18 * rows**0.5, 10_000) * conditions**0.15
     # 1 for a run of half a minute. Longer runs pay for wider networks and larger batches.
     effort = min(max_seconds / 30, rows / 2000) if max_seconds else steps / 2000
     growth = max(effort, 0.3) ** 0.2
@@ -26,7 +26,7 @@ def fit_defaults(
         units = max(units, min(units * min((rows / 20_000) ** 0.25, dim**0.4), 104 * effort**0.3))
     # With few rows for its dimension, a network learns their accidents before it finds the map's few directions.
     is_thin = objective == "two_way" and 10 <= dim <= 256 and rows < 100_000
-    decay = round(min(1, 100 * dim / rows) * min(1, dim / 40), 2) * is_thin
+    decay = round(min(1, 100 * dim / own_rows) * min(1, dim / 40), 2) * is_thin
     steps, units = steps * (1 - decay / 2), units * (1 - 0.45 * decay)
     hidden = 16 * round(_between(32, units, 256) / 16)
     batch = 128 * round(_between(256, min((1024 if dim < 8 else 512) * growth, rows / 5), 4096) / 128)
@@ -40,7 +40,7 @@ def fit_defaults(
     tables: dict[str, Any] = {
         "task": "arrays",
         "objective": objective,
-        "data": {"noise": round(min(0.25, 2 / rows**0.5), 3) if rows < 100_000 else 0},
+        "data": {"noise": round(min(0.25, 2 / own_rows**0.5), 3) if own_rows < 100_000 else 0},
         "map": network,
         "train": {"steps": round(steps), "batch": batch, "schedule": "linear", "ema": 0.99},
         "optimizer": {"kind": "soap", "betas": [0.5, 0.99], "weight_decay": decay},

@@ -62,6 +62,7 @@ def _as_conditions(value: object) -> list[str]:
             return ",".join(f"{name}={own}" for name, own in one.items())
         return ",".join(map(str, one)) if isinstance(one, list | tuple) else str(one)
 
+    value = value.tolist() if hasattr(value, "tolist") else value
     return list(map(spelled, value if isinstance(value, list) else [value]))
 
 
@@ -111,6 +112,8 @@ class NetworkSpec(Spec):
     """`skip` starts with its features so many times narrower. It helps a long run on many rows of few dimensions."""
     patch: Literal[1, 2, 4] = 1
     """`conv` works on squares of this side, which saves most of its arithmetic."""
+    symmetric: bool = False
+    """`conv`'s finished fill takes its fine detail from the image's other side, where that looks alike."""
     lr: float = Field(1e-3, gt=0)
     """Peak learning rate."""
     updates: int = Field(1, gt=0)

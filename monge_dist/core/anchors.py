@@ -29,7 +29,8 @@ class Anchors(BaseModel, frozen=True):
         return np.array([known is None for known in self.categories])
 
     def label(self, condition: Sequence[float] | np.ndarray) -> str:
-        values = (known[int(v)] if known else f"{v:.6g}" for known, v in zip(self.categories, condition, strict=True))
+        columns = zip(self.categories, condition, np.reshape(self.points, (-1, len(self.names))).T, strict=True)
+        values = (known[int(value)] if known else _written(value, others) for known, value, others in columns)
         return ", ".join(f"{name}={value}" for name, value in zip(self.names, values, strict=True))
 
     def is_far(self, conditions: np.ndarray) -> np.ndarray:
@@ -66,3 +67,10 @@ class Anchors(BaseModel, frozen=True):
     def _inverse(self) -> np.ndarray:
         kernel, trends = self._kernel(points := np.array(self.points)), self._trends(points)
         return np.linalg.pinv(np.block([[kernel, trends], [trends.T, 0 * trends.T @ trends]]), 1e-13, hermitian=True)
+
+
+def _written(value: float, others: np.ndarray) -> str:
+    """With six digits, or as many as tell it from the others."""
+    distinct = {value, *others.tolist()}
+    digits = next(n for n in range(6, 18) if len({f"{own:.{n}g}" for own in distinct}) == len(distinct))
+    return f"{value:.{digits}g}"

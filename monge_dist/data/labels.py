@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from monge_dist.data.tables.cells import is_missing, is_number, listed, plain, s
 from monge_dist.data.tables.sheet import Sheet
 
 UNNAMED = "condition"
+_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?$")  # a date, as NumPy and pandas spell it
 _BLANKS = ("", "nan", "<NA>", "NaT")
 
 
@@ -76,6 +78,8 @@ class Labels:
             raise MongeError(f"{self.origin} has {len(self.names)} values for a row, and needs {listed(names)}")
         own, wanted = (list(map(plain, side)) for side in (self.names, names))
         order = [own.index(name) for name in wanted] if sorted(own) == sorted(wanted) else range(len(names))
+        if any(own[n] in wanted and own[n] != name for n, name in zip(order, wanted, strict=True)):
+            raise MongeError(f"{self.origin} has {listed(self.names)}, and needs {listed(names)}")
         return np.stack([_encoded(self.columns[n], names[k], categories[k]) for k, n in enumerate(order)], 1)
 
     def checksum(self) -> str:
@@ -88,7 +92,12 @@ def named_columns(given: Any, sheet: Sheet) -> list[int]:
     spellings = [[given], given.split(",")] if isinstance(given, str) else [given]
     for names in spellings:
         is_few = isinstance(names, list | tuple) and len(names) <= sheet.count
-        if is_few and all(isinstance(n, str) for n in names) and len(set(names)) == len(names) and sheet.has(names):
+        if (
+            is_few
+            and all(isinstance(n, str) and plain(n) for n in names)
+            and len(set(names)) == len(names)
+            and sheet.has(names)
+        ):
             return sheet.find([name.strip() for name in names])
     return []
 
@@ -116,10 +125,15 @@ def chosen_rows(sheet: Sheet, where: str) -> tuple[int, np.ndarray]:
     (column,) = labels.encoded(labels.names, known).T
     words = [values] if values in (known[0] or ()) else values.removeprefix("=").split(",")
     wanted = Labels.of([word.strip() for word in words], None, shown(where)).encoded(labels.names, known)[:, 0]
-    is_equal = np.isclose(column[:, None], wanted, 1e-6, 0)
+    is_equal = rounded(column)[:, None] == rounded(wanted)
     if not (is_found := is_equal.any(axis=0)).all():
         raise MongeError(f"no row of {sheet.origin} has {labels.names[0]}={words[int(is_found.argmin())].strip()}")
     return place, is_equal.any(axis=1) != name.endswith("!")
+
+
+def rounded(numbers: np.ndarray) -> np.ndarray:
+    """So that 0.1 in fp32 is 0.1 in fp64, while whole numbers such as dates keep every digit."""
+    return np.where(numbers == numbers.round(), numbers, numbers.astype(np.float32))
 
 
 def _as_array(values: Any) -> np.ndarray:
@@ -137,17 +151,22 @@ def _column(sheet: Sheet, place: int) -> np.ndarray:
             raise
         distinct, rows = np.unique(sheet.texts(place), return_inverse=True)
         cells = np.array([cell.strip() for cell in distinct.tolist()], object)
-        if all(is_number(cell) or is_missing(cell) for cell in cells) and any(map(is_number, cells)):
+        words = [cell for cell in cells if not is_number(cell)]  # "none" is a common name for a control
+        if len(words) < len(cells) and all(is_missing(word) and word.casefold() != "none" for word in words):
             raise
     if (is_blank := np.isin(cells, _BLANKS)[rows]).any():
         raise MongeError(f"{sheet.origin}: data row {int(is_blank.argmax()) + 1} has no {sheet.name(place)}")
-    return cells[rows, None]
+    if {cell.casefold() for cell in cells} <= {"true", "false"}:  # as a data frame's flags are numbers
+        return np.array([float(cell.casefold() == "true") for cell in cells])[rows, None]
+    return np.array([_MIDNIGHT.sub(r"\1", cell) for cell in cells], object)[rows, None]
 
 
 def _encoded(column: np.ndarray, name: str, known: list[str] | None) -> np.ndarray:
     if known is None:
         if column.dtype.kind != "f":
-            raise MongeError(f"{name} is a number, and {shown(next(c for c in column if not is_number(c)))} is none")
+            raise MongeError(
+                f"{name} is a number, and {shown(next((c for c in column if not is_number(c)), column[0]))} is none"
+            )
         return column
     distinct, rows = np.unique(column, return_inverse=True)
     return np.array([_place(value, name, known) for value in distinct.tolist()], np.float64)[rows]
@@ -155,7 +174,8 @@ def _encoded(column: np.ndarray, name: str, known: list[str] | None) -> np.ndarr
 
 def _place(value: str | float, name: str, known: list[str]) -> int:
     if isinstance(value, float):  # among categories such as control, 1 and 10
-        alike = [n for n, text in enumerate(known) if is_number(text) and float(text.replace(",", ".")) == value]
+        texts = [{"true": "1", "false": "0"}.get(text.casefold(), text) for text in known]
+        alike = [n for n, text in enumerate(texts) if is_number(text) and float(text.replace(",", ".")) == value]
     elif value in known:
         return known.index(value)
     else:

@@ -134,9 +134,18 @@ class Samples:
 
     def subset(self, rows: np.ndarray, shift: Any, origin: str) -> "Samples":
         values = np.asarray(self.values[rows])
+        if np.any(shift):  # a column of one sign keeps it
+            low, high = self.extent
+            shift = (values + shift).clip(
+                np.where(low > 0, low / 2, -np.inf), np.where(high < 0, high / 2, np.inf)
+            ) - values
         groups, weights = np.unique(self.groups[rows], return_inverse=True)[1], self.weights
         values, weights = (values + shift).astype(values.dtype), None if weights is None else weights[rows]
         return replace(self, origin=origin, values=values, weights=weights, groups=groups)
+
+    @cached_property
+    def extent(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.values.min(axis=0), self.values.max(axis=0)
 
     @property
     def dim(self) -> int:

@@ -50,6 +50,7 @@ class Distribution(ABC):
     clip: ClipId | None = None
     skip_budget: SkipBudget | None = None
     holds_vectors = True
+    holds_captions = False
     mix_blocks = 32
     moment_rows = 2**18
     # A problem sets these.
@@ -165,7 +166,14 @@ class Distribution(ABC):
         from monge_dist.distributions.arrays import ArrayDistribution
 
         rows = self.sample(min(count, len(self))).numpy()
-        return ArrayDistribution(rows).configured(seed=self.seed, dtype=self.dtype, origin=self.origin, fold=None)
+        return ArrayDistribution(rows).configured(
+            seed=self.seed,
+            dtype=self.dtype,
+            origin=self.origin,
+            fold=None,
+            clip=self.clip,
+            holds_captions=self.holds_captions,
+        )
 
     def edited(self, edit: Callable[[np.ndarray, int], np.ndarray]) -> Self:
         """A table with `edit(rows, number of the first)` in the place of its rows. Streams are left as they are."""

@@ -8,8 +8,9 @@ import numpy as np
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.anchors import Anchors
-from monge_dist.data.labels import Labels, typed_condition
+from monge_dist.data.labels import Labels, rounded, typed_condition
 from monge_dist.data.samples import LEAST_ROWS
+from monge_dist.data.tables import cells
 from monge_dist.distributions.base import Distribution
 
 MOST_ANCHORS = 256
@@ -53,9 +54,9 @@ def grouped(source: Distribution, target: Distribution, held_out: Sequence[Any],
         return other[0] if other else source, own
 
     unseen = []
-    for given in held_out:
+    for given in (own for text in held_out for own in _each_condition(text, names)):
         (condition,) = Labels.of(typed_condition(given, names), None, "a held-out condition").encoded(names, categories)
-        are_there = [np.isclose(own, condition, 1e-6, 0).all(axis=1) for own in conditions]
+        are_there = [(rounded(own) == rounded(condition)).all(axis=1) for own in conditions]
         unseen.append((condition, *sides_of(list(map(np.flatnonzero, are_there)), condition)))
         is_used = [used & ~is_there for used, is_there in zip(is_used, are_there, strict=True)]
     if not is_used[0].any():
@@ -63,11 +64,13 @@ def grouped(source: Distribution, target: Distribution, held_out: Sequence[Any],
 
     rows, is_number = list(map(np.flatnonzero, is_used)), spelling.is_number
     is_binned = _is_continuous(conditions[0][rows[0]]) and is_number.any()
-    keys = [own[:, ~is_number] if is_binned else own.astype(np.float32) for own in conditions]
+    keys = [own[:, ~is_number] if is_binned else rounded(own) for own in conditions]
     groups = _equal_rows(keys, rows)
     if is_binned:
         numbers = [own[:, is_number] / (np.ptp(conditions[0][:, is_number], axis=0) + 1e-300) for own in conditions]
-        groups = [leaf for group in groups for leaf in _bins(numbers, group, _bin_rows(len(group[0]), is_number.sum()))]
+        least = len(rows[0]) / max(1, MOST_ANCHORS - len(groups))
+        sizes = [max(least, _bin_rows(len(group[0]), is_number.sum())) for group in groups]
+        groups = [leaf for group, size in zip(groups, sizes, strict=True) for leaf in _bins(numbers, group, size)]
     if len(groups) > MOST_ANCHORS:
         raise MongeError(f"{target.origin} has {len(groups):,} conditions; the limit is {MOST_ANCHORS}")
     notes = []
@@ -107,6 +110,12 @@ def grouped(source: Distribution, target: Distribution, held_out: Sequence[Any],
     return Grouping(anchors, sides, unseen, notes)
 
 
+def _each_condition(given: Any, names: list[str]) -> list[Any]:
+    """With one name, `3,7` is two conditions."""
+    words = given.split(",") if isinstance(given, str) and len(names) == 1 else []
+    return words if words and all(cells.is_number(word.strip()) for word in words) else [given]
+
+
 def _others(theirs: list[str] | None, known: list[str]) -> list[str]:
     folded = {text.casefold() for text in known}
     return [text for text in theirs or () if text.casefold() not in folded]
@@ -132,7 +141,7 @@ def _centre(conditions: np.ndarray) -> np.ndarray:
 
 
 def _is_continuous(conditions: np.ndarray) -> bool:
-    counts = np.unique(conditions.astype(np.float32), axis=0, return_counts=True)[1]
+    counts = np.unique(rounded(conditions), axis=0, return_counts=True)[1]
     return len(counts) > MOST_ANCHORS or int(counts.min()) < LEAST_ROWS
 
 

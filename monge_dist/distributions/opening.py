@@ -92,7 +92,9 @@ def _with_condition(side: Distribution, condition: Any, sheet: Sheet | None) -> 
         return side
     if isinstance(side, ShardDistribution):  # its conditions' rows lie mixed in its blocks
         rows = joined(np.asarray(block[side.field], np.float32) for block in side.vector_blocks().blocks())
-        side = ArrayDistribution(rows).configured(origin=side.origin, account=side.account, clip=side.clip)
+        side = ArrayDistribution(rows).configured(
+            origin=side.origin, account=side.account, clip=side.clip, holds_captions=side.holds_captions
+        )
     if not isinstance(side, ArrayDistribution):
         raise MongeError(f"{side.origin} makes its rows as training goes, so they can have no conditions")
     labels = Labels.of(condition, sheet, f"the condition of {side.origin}")

@@ -47,6 +47,7 @@ class ShardDistribution(Distribution):
             raise MongeError(f"{url} has no training rows in a part named {part}")
         self.field = "pixels" if manifest.pixels else part
         self.dim, self.skip_budget, self.clip = manifest.dims[self.field], url.skip_budget, manifest.clip
+        self.holds_captions = self.field == "text"
         self.token_dim = stored_token_dim(manifest) if tokens else None
         if tokens and not (self.token_dim and part == "text"):
             raise MongeError(f"map.kind=transformer needs token encodings, and {self.origin} has none")
@@ -103,7 +104,18 @@ class ShardTable(ArrayDistribution):
     def __init__(self, side: ShardDistribution) -> None:
         self.side, self.whole = side, concatenate(list(side.blocks.blocks()))
         super().__init__(np.asarray(self.whole[side.field], np.float32))
-        for name in ("origin", "field", "token_dim", "clip", "skip_budget", "seed", "dtype", "lay_out", "assembler"):
+        for name in (
+            "origin",
+            "field",
+            "token_dim",
+            "clip",
+            "holds_captions",
+            "skip_budget",
+            "seed",
+            "dtype",
+            "lay_out",
+            "assembler",
+        ):
             setattr(self, name, getattr(side, name))
 
     def rows(self) -> Rows:

@@ -32,9 +32,7 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
     outcome = validator.conclude(networks)  # it may refuse the map
     description, notes = solver.description, [trainer.gave_up] if trainer and trainer.gave_up else []
     if outcome.form:
-        description = description.model_copy(
-            update={"closed_form": kind_of(outcome.form), "potential": None, "canonical": None, "token_dim": None}
-        )
+        description = description.of_form(kind_of(outcome.form))
         ending = f"the winner is the closed form “{outcome.diagnosis.winner}”"
     else:
         ending = f"finished at step {last}" + f", keeping the weights of step {step}" * (step != last)
@@ -48,6 +46,11 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
     )
     names = ("map", "potential")[: 1 + bool(description.potential)]
     if isinstance(solver, ConditionalSolver):
+        forms = (own.form and kind_of(own.form) for own in outcome.parts)
+        facts = [
+            part.model_copy(update={"closed_form": kind}) for part, kind in zip(description.parts, forms, strict=True)
+        ]
+        description = description.model_copy(update={"parts": facts})
         parts = enumerate(zip(solver.parts, outcome.parts, strict=True))
         weights = SavedMap.joined_weights(
             [_weights(*own, networks and networks_of(networks, n), names) for n, own in parts]

@@ -16,7 +16,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.core.costs import Cost
 from monge_dist.core.points import Captions
 from monge_dist.data.labels import Labels, named_columns, typed_condition
-from monge_dist.data.tables.cells import listed
+from monge_dist.data.tables.cells import is_number, listed
 from monge_dist.data.tables.sheet import Sheet
 from monge_dist.maps.saved import SavedMap
 from monge_dist.maps.transport_map import TransportMap
@@ -80,9 +80,10 @@ class ConditionalMap(TransportMap):
         """At one `condition`. Without arguments, the report's figure, or else the last of the `conditions`."""
         if source is None and condition is None:
             return TransportMap.plot(self.at(self.anchors.points[-1]))
-        if source is None:
-            raise MongeError("call plot(source, target, condition)")
-        return TransportMap.plot(self._for(source, condition), source, target)
+        view = self._for(source, condition) if source is not None else self
+        if view._left is None or len(np.unique(view._left, axis=0)) > 1:
+            raise MongeError("a picture is of one condition; call plot(source, target, condition) on its rows")
+        return TransportMap.plot(self.at(view._left[:1]), source, target)
 
     def at(self, conditions: Any) -> Self:
         view = copy(self)
@@ -147,12 +148,17 @@ class ConditionalMap(TransportMap):
 
     def _encoded(self, condition: Any, sheet: Sheet | None) -> np.ndarray:
         names, categories = self.anchors.names, self.anchors.categories
-        is_category = isinstance(condition, str) and any(condition in known for known in categories if known)
-        is_named = sheet and not is_category and named_columns(condition, sheet)
+        is_named = sheet and named_columns(condition, sheet) and not self._are_values(condition)
         labels = Labels.of(
             condition if is_named else typed_condition(condition, names), (is_named and sheet) or None, "the condition"
         )
         return labels.encoded(names, categories)
+
+    def _are_values(self, words: Any) -> bool:
+        """A number or a category is one, even where a column has it for its name."""
+        known = {text.casefold() for own in self.anchors.categories for text in own or ()}
+        words = words.split(",") if isinstance(words, str) and words.casefold() not in known else np.atleast_1d(words)
+        return all(is_number(word.strip()) or word.strip().casefold() in known for word in words)
 
     def _for(self, points: Any, condition: Any, names: list[str] | None = None) -> Self:
         if condition is None and self._left is not None:

@@ -43,15 +43,16 @@ class SavedMap:
             for key, tensor in tensors.items():
                 number, _, own_key = key.partition(".")
                 weights[number][name][own_key] = tensor
-        for place in range(len(about.anchors.points) if about.anchors else 0):
-            own = {"anchors": None, "stochastic": about.stochastic and about.stochastic_parts[place]}
-            yield replace(self, description=about.model_copy(update=own), weights=dict(weights[str(place)]))
+        for place, part in enumerate(about.parts):
+            own = about.model_copy(update={"anchors": None, "parts": [], "stochastic": part.stochastic})
+            own = own.of_form(part.closed_form) if part.closed_form else own
+            yield replace(self, description=own, weights=dict(weights[str(place)]))
 
     @staticmethod
     def joined_weights(parts: Sequence[dict[str, dict[str, Tensor]]]) -> dict[str, dict[str, Tensor]]:
         return {
-            name: {f"{n}.{key}": w for n, part in enumerate(parts) for key, w in part[name].items()}
-            for name in parts[0]
+            name: {f"{n}.{key}": w for n, part in enumerate(parts) for key, w in part.get(name, {}).items()}
+            for name in dict.fromkeys(name for part in parts for name in part)
         }
 
     @staticmethod

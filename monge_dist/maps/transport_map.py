@@ -42,9 +42,9 @@ class TransportMap(nn.Module):
     """A trained map T, as a torch module with frozen weights. It is differentiable in its input.
 
     Its methods take a tensor or an array and give a tensor: fp64 for fp64, and otherwise fp32. They take a pandas
-    DataFrame or an AnnData, find their columns by name, and give one with the same index.
-    `report` holds the `winner`, the error
-    estimate, the two-sample test and the transport cost. `network` is the bare module, without the columns' rules.
+    DataFrame or an AnnData, find their columns by name, and give one with the same index. `report` holds the `winner`,
+    the error estimate, the two-sample test and the transport cost. `network` is the bare module, without the columns'
+    rules.
     """
 
     is_backwards = False
@@ -84,6 +84,10 @@ class TransportMap(nn.Module):
         self.rules = ColumnRules(**weights["columns"]) if "columns" in weights else None
         for name, network in self._networks().items():
             network.load_state_dict({k: v for k, v in weights[name].items() if not k.startswith("bank_potential.")})
+
+    @property
+    def has_masses(self) -> bool:
+        return "mass" in self.saved.weights
 
     @property
     def knows_extent(self) -> bool:

@@ -42,6 +42,14 @@ class Stochastic(BaseModel, frozen=True):
     potential: NetworkSpec | None  # a bank's is part of the map, since one loss trains both
 
 
+FormKind = Literal["linear", "dilation", "sorting", "copula", "entropic"]
+
+
+class Part(BaseModel, frozen=True):
+    stochastic: Stochastic | None = None
+    closed_form: FormKind | None = None
+
+
 class MapDescription(BaseModel, frozen=True):
     """All that an exported map needs besides its weights."""
 
@@ -55,10 +63,10 @@ class MapDescription(BaseModel, frozen=True):
     canonical: Canonical | None = None
     stochastic: Stochastic | None = None
     anchors: Anchors | None = None  # of a conditional map, whose weights are those of one map for each
-    stochastic_parts: list[Stochastic] = []  # each of those maps' own
+    parts: list[Part] = []  # how each of those differs from this description
     tau: float | None = None  # of an unbalanced map
     representation: str | None = None  # what it reads of an AnnData
-    closed_form: Literal["linear", "dilation", "sorting", "copula", "entropic"] | None = None  # if no `network`
+    closed_form: FormKind | None = None  # if no `network`
     token_dim: int | None = None
     clip: ClipId | None = None
     source_names: list[str] | None = None
@@ -66,6 +74,9 @@ class MapDescription(BaseModel, frozen=True):
     target_names: list[str] | None = None
     needs_fp64: bool = False
     shape: tuple[int, ...] | None = None  # of the images, or of the land's grid
+
+    def of_form(self, kind: str) -> "MapDescription":
+        return self.model_copy(update={"closed_form": kind, "potential": None, "canonical": None, "token_dim": None})
 
     @model_validator(mode="before")
     @classmethod

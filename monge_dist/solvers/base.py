@@ -56,7 +56,7 @@ class Solver(ABC):
             target_dim=target.dim,
             on_sphere=problem.cost.on_sphere,
             token_dim=source.token_dim,
-            clip=source.clip if source.field == "text" else None,
+            clip=source.clip if source.holds_captions else None,
             source_names=source.names,
             source_left_out=list(source.left_out),
             target_names=target.names,

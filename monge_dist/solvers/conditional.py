@@ -12,6 +12,7 @@ from torch import nn
 from monge_dist.core.gaussian import Gaussian
 from monge_dist.core.protocols import Phase, Piece
 from monge_dist.data.stream import BatchShare
+from monge_dist.nn.building import Part
 from monge_dist.nn.sharing import SharedNetworks
 from monge_dist.problem import Problem
 from monge_dist.solvers.base import Solver
@@ -30,9 +31,9 @@ class ConditionalSolver(Solver):
         self.parts = _alike(make, parts, settings)
         if len({tuple(part.networks) for part in self.parts}) > 1:  # a bank resolves only some of the plans
             self.parts = _alike(make, parts, settings.model_copy(update={"bank": 0}))
-        first, draws = self.parts[0], [part.description.stochastic for part in self.parts]
+        first, draws = self.parts[0], [Part(stochastic=part.description.stochastic) for part in self.parts]
         self.problem, self.settings, self.start = problem, settings, first.start
-        facts = {"anchors": problem.grouping.anchors, "stochastic_parts": list(filter(None, draws))}
+        facts = {"anchors": problem.grouping.anchors, "parts": draws}
         self.description = first.description.model_copy(update=facts)
         self.networks = self.build()
 

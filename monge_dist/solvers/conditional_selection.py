@@ -1,4 +1,4 @@
-"""The validator of many conditions. One kind of map wins for all, on their joined scores."""
+"""The validator of many conditions. One closed form is chosen for all, and meets the network at each."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +16,15 @@ from monge_dist.metrics.diagnosis import Diagnosis
 from monge_dist.problem import Problem
 from monge_dist.solvers.conditional import networks_of
 from monge_dist.solvers.contest import FOLDS, Score
-from monge_dist.solvers.selection import SelectingValidator
+from monge_dist.solvers.selection import NETWORK, SelectingValidator
 from monge_dist.solvers.validator import Outcome, Validator
 
+_MOST_FOLDS = 24  # over all of them
 _MOST_WATCHED = 8  # conditions that choose for all
 
 
 class ConditionalValidator(SelectingValidator):
-    """A `SelectingValidator` for each of a problem's `parts`, which together choose one kind of map."""
+    """A `SelectingValidator` for each of a problem's `parts`, which choose one closed form together."""
 
     def __init__(self, problem: Problem, candidates: Sequence[str], column_rules: bool = True) -> None:
         assert problem.grouping
@@ -36,7 +37,9 @@ class ConditionalValidator(SelectingValidator):
         self.watched_parts = {number: self.parts[number] for number in numbers}
         self.contest, self.has_fallback = self.parts[0].contest, all(part.has_fallback for part in self.parts)
         for part in self.parts:
-            part.contest.most_folds = -(-FOLDS // len(numbers)) if part.problem.effective_rows > 200 else FOLDS
+            part.contest.most_folds = (
+                FOLDS if part.problem.effective_rows <= 200 else min(FOLDS, _MOST_FOLDS // len(numbers))
+            )
             part.contest.allies = [other.contest for other in self.parts]
             part.contest.judges = [other.contest for other in self.watched_parts.values()]
 
@@ -45,7 +48,8 @@ class ConditionalValidator(SelectingValidator):
         for part in self.parts[1:] if self.has_fallback else ():
             part.contest.follow(self.contest)
         for part, own in zip(self.parts, solver.parts, strict=True):
-            part.begin(own, device)
+            part.begin_without_contest(own, device)
+        _ = self._rival if solver.networks and self.has_fallback else None  # now, so that a time limit allows for it
 
     def validate(self, networks: nn.ModuleDict) -> Validation:
         found = [part.validate(networks_of(networks, number)) for number, part in self.watched_parts.items()]
@@ -67,24 +71,23 @@ class ConditionalValidator(SelectingValidator):
     def _champions_error(self) -> float:
         return float(np.mean([part._champions_error() for part in self.watched_parts.values()]))
 
-    def _of_network(self, networks: nn.ModuleDict) -> Outcome:
-        return self._joined(lambda number, part: part._of_network(networks_of(networks, number)))
+    def is_hopeless(self, networks: nn.ModuleDict) -> bool:
+        own = (part.is_hopeless(networks_of(networks, number)) for number, part in self.watched_parts.items())
+        return super().is_hopeless(networks) and sum(own) >= 0.75 * len(self.watched_parts)
 
-    def _of_champion(self) -> Outcome:
-        return self._joined(lambda _, part: part._of_champion())
-
-    def _joined(self, conclude: Any) -> Outcome:
+    def conclude(self, networks: nn.ModuleDict | None, favours_network: bool = False) -> Outcome:
+        if networks and self.has_fallback:  # one condition's few held-out rows seldom decide it
+            duel = {self.contest.champion: self._rival, NETWORK: self._network_score(networks)}
+            favours_network = self._winner_of_duel(duel) == NETWORK
         outcomes, rows = [], {}
         for number, (part, point) in enumerate(zip(self.parts, self.grouping.anchors.points, strict=True)):
-            label = self.grouping.anchors.label(point)
+            label, count = self.grouping.anchors.label(point), self.problem.parts[number].target.effective_rows()
             try:
-                outcomes.append(conclude(number, part))
+                outcomes.append(part.conclude(networks and networks_of(networks, number), favours_network))
             except MongeError as error:
                 raise MongeError(f"at {label}, {error}") from error
-            vars(part).pop("_champion", None)  # it holds copies of the rows
-            rows[label] = {"target_rows": round(self.problem.parts[number].target.effective_rows())} | outcomes[
-                -1
-            ].diagnosis.values
+            part.forget_rows()
+            rows[label] = {"target_rows": round(count)} | outcomes[-1].diagnosis.values
         found = [outcome.diagnosis for outcome in outcomes]
         values = {
             key: float(np.mean([own.values[key] for own in found]))
@@ -96,10 +99,17 @@ class ConditionalValidator(SelectingValidator):
             note: [label for label, own in zip(rows, found, strict=True) if note in own.notes]
             for note in chain(*(own.notes for own in found))
         }
-        worded = [
-            note if len(at) == len(found) else f"At {'; '.join(at[:3])}{' and others' * (len(at) > 3)}: {note}"
-            for note, at in notes.items()
-        ]
-        return Outcome(
-            Diagnosis(values, [*self.grouping.notes, *worded], conditions=rows), outcomes[0].form, parts=outcomes
-        )
+        worded = [note if len(at) == len(found) else f"At {_some(at)}: {note}" for note, at in notes.items()]
+        closed = [label for label, outcome in zip(rows, outcomes, strict=True) if outcome.form]
+        if 0 < len(closed) < len(rows):
+            worded.append(f"The closed form “{self.contest.champion}” beat the network at {_some(closed)}.")
+        diagnosis = Diagnosis(values, [*self.grouping.notes, *worded], conditions=rows)
+        if self.has_fallback:
+            winner = self.contest.champion if len(closed) == len(rows) else NETWORK
+            table = next(own.candidates for own in found if own.winner == winner)
+            diagnosis = replace(diagnosis, winner=winner, candidates=table)
+        return Outcome(diagnosis, outcomes[0].form if len(closed) == len(rows) else None, parts=outcomes)
+
+
+def _some(labels: list[str]) -> str:
+    return "; ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)

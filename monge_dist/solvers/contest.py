@@ -22,6 +22,7 @@ from monge_dist.solvers.columns import Columns, column_rules, sample_size
 from monge_dist.solvers.validator import SCORED_ROWS
 
 FOLDS = 5
+_COPULA = "sorting, then linear"
 _COMPARED_ROWS = 1000
 _PIECE_VALUES = 2**19
 _SHRINKS = (0.8, 0.5, 0.25, 0.1, 0.03, 0.005, 1e-6)
@@ -181,7 +182,26 @@ class Contest:
 
     @cached_property
     def champion(self) -> str:
-        return winner_of(self.scores)
+        winner = winner_of(self.scores)
+        return _COPULA if self.judges[1:] and self._needs_both(winner) else winner
+
+    def _needs_both(self, winner: str) -> bool:
+        """Whether sorting and correlations each mend the diagonal map, by about as much.
+
+        The two in a row have no dual to win by. One small table cannot show this much, but many conditions can.
+        """
+        if not (both := self.scores.get(_COPULA)) or both.looks_worse_than(self.scores[winner]):
+            return False
+        linear = min(
+            (own for name, own in self.scores.items() if name.startswith(("linear", "full"))),
+            key=_dual_error,
+            default=None,
+        )
+        plain, sorting = self.scores.get("diagonal"), self.scores["sorting, smoothed"]
+        if not (linear and plain) or winner.startswith("entropic"):
+            return False
+        are_close = not (linear.is_beaten_by(sorting, errors=4) or sorting.is_beaten_by(linear, errors=4))
+        return are_close and plain.is_beaten_by(linear) and plain.is_beaten_by(sorting, errors=0)
 
     @cached_property
     @torch.no_grad()
@@ -226,7 +246,7 @@ class Contest:
             yield "sorting, smoothed", partial(ClosedForms.sorting, is_fine=False)
             yield "sorting", partial(ClosedForms.sorting, is_fine=True)
             if forms.dim > 1:
-                yield "sorting, then linear", ClosedForms.copula
+                yield _COPULA, ClosedForms.copula
         if "entropic" in self.families and self.suits_entropic:
             for blur in _BLURS:
                 best = min((score for score in found.values() if score.dual), key=_dual_error, default=None)

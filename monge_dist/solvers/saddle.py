@@ -29,7 +29,7 @@ class SaddleSolver(Solver):
     has_potential = True
 
     def build(self) -> dict[str, Any]:
-        problem, is_warm = self.problem, self.settings.start.kind == "gaussian"
+        is_warm = self.settings.start.kind == "gaussian"
         transport, potential = self.new_map(), self.new_potential()
         self.standardize(transport)
         potential.target.load_state_dict(transport.target.state_dict())

@@ -49,11 +49,23 @@ class SelectingValidator(Validator):
         self.allows_atoms = bool(self.columns)
 
     def begin(self, solver: Any, device: torch.device) -> None:
+        self.begin_without_contest(solver, device)
+        if self.has_fallback:
+            _ = self._rival if solver.networks else self.contest.scores  # now, so that a run's time limit allows for it
+
+    def begin_without_contest(self, solver: Any, device: torch.device) -> None:
         super().begin(solver, device)
         if not self.chooses_by_mismatch:
             self._start = deepcopy(nn.ModuleDict(solver.networks)).eval()
-        if self.has_fallback:
-            _ = self._rival if solver.networks else self.contest.scores  # now, so that a run's time limit allows for it
+
+    def forget_rows(self) -> None:
+        for holder, name in (
+            (self, "_champion"),
+            (self, "_own_fold"),
+            (self.contest, "whole"),
+            (self.contest, "folds"),
+        ):
+            vars(holder).pop(name, None)
 
     def enter(self, form: ClosedForm) -> None:
         """An earlier winner competes again, shifted to these data's means."""
@@ -67,20 +79,21 @@ class SelectingValidator(Validator):
             return False
         return network.is_beaten_by(self._rival, errors=2) or not self._is_too_stiff()
 
-    def conclude(self, networks: nn.ModuleDict | None) -> Outcome:
+    def conclude(self, networks: nn.ModuleDict | None, favours_network: bool = False) -> Outcome:
+        """With `favours_network`, it is the closed form that has to win clearly."""
         contest = self.contest
         if networks and not self.has_fallback:
             return self._of_network(networks)
         table, winner = self._table(contest.scores, contest.champion), contest.champion
         if networks:
             duel = {winner: self._rival, NETWORK: self._network_score(networks)}
-            table[NETWORK], winner = self._table(duel, winner)[NETWORK], self._winner_of_duel(duel)
+            table[NETWORK], winner = self._table(duel, winner)[NETWORK], self._winner_of_duel(duel, favours_network)
         outcome = self._of_network(networks) if networks and winner == NETWORK else self._of_champion()
         table = {name: {k: v - table[winner].get(k, 0) for k, v in row.items()} for name, row in table.items()}
         return replace(outcome, diagnosis=replace(outcome.diagnosis, winner=winner, candidates=table))
 
-    def _winner_of_duel(self, duel: dict[str, Score]) -> str:
-        if winner_of(duel) != NETWORK and self._is_worth_the_risk(duel[NETWORK]):
+    def _winner_of_duel(self, duel: dict[str, Score], favours_network: bool = False) -> str:
+        if favours_network or (winner_of(duel) != NETWORK and self._is_worth_the_risk(duel[NETWORK])):
             duel = dict(reversed(duel.items()))
         if not self.trusts_potential and duel[NETWORK].outputs.error < self._rival.outputs.error:
             return NETWORK

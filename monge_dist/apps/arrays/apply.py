@@ -60,7 +60,7 @@ def apply(transport: TransportMap, source: str, out: str, *_: object) -> str:
 
 
 def _has_mass(transport: TransportMap) -> bool:
-    return bool(transport.description.tau) and not transport.is_backwards
+    return transport.has_masses and not transport.is_backwards
 
 
 def _mass_name(taken: Collection[str]) -> str:

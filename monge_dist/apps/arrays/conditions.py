@@ -74,7 +74,7 @@ def _at(transport: Any, grouping: Grouping, condition: Any) -> Any:
 
 def _outputs(transport: Any, x: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """As the cost sees them, and in proportion to their masses."""
-    if transport.description.tau:
+    if transport.has_masses:
         x = x[torch.multinomial(transport.mass(x).cpu(), len(x), True, generator=torch.Generator().manual_seed(0))]
     mapped = transport.drawing(seed=0)(x).cpu()
     return (normalize(mapped), normalize(y)) if transport.description.on_sphere else (mapped, y)

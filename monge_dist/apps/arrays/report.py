@@ -20,7 +20,7 @@ def with_figures(transport: TransportMap, problem: Problem, device: torch.device
         show_conditions(transport, problem, device, found)
     else:
         _show_map(transport, Validator(problem, device), found)
-    if problem.unbalanced:
+    if problem.unbalanced and transport.has_masses:
         show_masses(transport, problem, found)
     return found
 

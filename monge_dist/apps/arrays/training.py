@@ -1,5 +1,6 @@
 """A recipe's problem, solver and validator."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -22,7 +23,11 @@ from monge_dist.config.specs import MONOTONE_KINDS, VECTOR_KINDS, Candidate
 def open_problem(recipe: ArraysRecipe, given: Mapping[str, Any] | None = None) -> Problem:
     """`given` are Python objects in the place of the recipe's `data` keys, such as `source_weights`; and `pairs`."""
     data, opened, pairs = recipe.data, [], (given or {}).get("pairs")
-    objects = {key: value for key, value in (given or {}).items() if not (value is None or isinstance(value, str))}
+    objects = {
+        key: value
+        for key, value in (given or {}).items()
+        if not (value is None or isinstance(value, str | os.PathLike))
+    }
     values = dict(data) | objects
     is_one_table = values["source"] is values["target"] or (data.source == data.target and "source" not in objects)
     if is_one_table and data.source_where and not data.target_where:

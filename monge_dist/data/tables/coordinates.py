@@ -69,6 +69,8 @@ def certain_table(sheet: Sheet, rule: Callable[[Sheet], dict[int, str]] = not_co
 
 def as_fitted(sheet: Sheet, names: list[str] | None, left_out: list[str] | None, dim: int) -> Table:
     """The columns that a map reads, from what it knows of its source. Older maps do not say what was `left_out`."""
+    if names and sheet.names and sheet.names[: len(names)] == names and not sheet.vectors:  # even if some recur
+        return sheet.only(list(range(len(names))), "not read by the map")
     if names and sheet.names and (not sheet.vectors or sheet.has(names)):
         return sheet.only(sheet.find(names), "not read by the map")
     omitted = set(left_out or ())
