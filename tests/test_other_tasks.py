@@ -8,12 +8,14 @@ import torch
 from PIL import Image
 
 import monge_dist
+from monge_dist.apps.inpainting.images import detail_error
 from monge_dist.apps.inpainting.masks import mask_maker
 from monge_dist.apps.lighting.apply import ColourTable
 from monge_dist.apps.population.report import CONTINENTS, continent_of
 from monge_dist.config.specs import PixelDataSpec
 from monge_dist.core.globe import Land, even_points, to_degrees, to_vectors
 from monge_dist.engines.world import World
+from monge_dist.nn.fine_detail import with_mirrored_detail
 from tests.rank_jobs import run_job
 from tests.support import last_checkpoint, photo, read, relative_error, run_on_ranks
 
@@ -187,6 +189,20 @@ def test_inpainting_learns_and_leaves_every_known_pixel(cli, files, tmp_path):
     assert "is 160 × 90" in cli(
         "apply", run, tmp_path / "in", "--masks", files / "day/0.png", "--out", tmp_path / "out", fails=True
     )
+
+
+def test_a_fill_takes_the_other_sides_detail_only_where_that_looks_alike():
+    half = torch.rand(2, 3, 16, 8, generator=torch.Generator().manual_seed(0)) - 0.5
+    half = torch.nn.functional.interpolate(half, scale_factor=3)
+    images, known = torch.cat([half, half.flip(3)], dim=3).roll(1, 3), torch.ones(2, 1, 48, 48)
+    known[..., 14:34, 3:20] = 0
+    blurred = images.where(known.bool(), torch.nn.functional.avg_pool2d(images, 5, 1, 2))
+    sharpened = with_mirrored_detail(blurred, known)
+    assert (sharpened - images).square().mean() < (blurred - images).square().mean() / 10
+    assert torch.equal(sharpened * known, images * known)
+    lopsided = blurred * (torch.arange(48) < 20)
+    assert torch.equal(with_mirrored_detail(lopsided, known), lopsided)
+    assert (detail_error(images.roll(1, 2), images) < detail_error(blurred, images)).all()
 
 
 def test_population_reaches_the_land_with_no_seam(cli, files, tmp_path):

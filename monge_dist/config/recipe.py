@@ -176,6 +176,8 @@ class InpaintingRecipe(Recipe):
     """The weight of the masked cost."""
     reconstruction: float = Field(0, ge=0)
     """Weight of the map's error in holes cut into the intact images, which needs no pairs. 0 is the plain scheme."""
+    detail: float = Field(0, ge=0)
+    """Weight of its error there in fine detail, where a shift of two pixels is forgiven. It keeps fills sharp."""
     smoothness: float = Field(0, ge=0)
     """Weight of the potential's squared slope in its loss. 0 is the plain scheme."""
     data: specs.PixelDataSpec

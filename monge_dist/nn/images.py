@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from monge_dist.config.specs import NetworkSpec
+from monge_dist.nn.fine_detail import with_mirrored_detail
 from monge_dist.nn.own import own_network
 
 _WIDEST = 8  # as a multiple of the first level's channels
+_MIRRORED_AT_ONCE = 8  # each image is held at 45 shifts
 _OVERSHOOT = 1.2  # lets the map reach pure black and white; the gradient passes the clamp that follows
 
 
@@ -32,7 +34,7 @@ class Inpainter(nn.Module):
     def __init__(self, spec: NetworkSpec, channels: int) -> None:
         super().__init__()
         widths = _channels(spec)
-        self.patch = spec.patch
+        self.patch, self.is_symmetric = spec.patch, spec.symmetric
         self.first = _convolution((2 * channels + 2) * spec.patch**2 + 2, widths[0])
         self.down = nn.ModuleList(nn.Sequential(_convolution(a, b, 2), _convolution(b, b)) for a, b in pairwise(widths))
         self.narrow = nn.ModuleList(nn.Conv2d(b, a, 1) for a, b in pairwise(widths))
@@ -41,7 +43,11 @@ class Inpainter(nn.Module):
         nn.init.normal_(self.last.weight, std=0.01)
 
     def forward(self, images: Tensor, known: Tensor) -> Tensor:
-        return composite(images, known, self.redraw(images, known))
+        filled = composite(images, known, self.redraw(images, known))
+        if not self.is_symmetric:
+            return filled
+        pieces = (own.split(_MIRRORED_AT_ONCE) for own in (filled, known.to(filled)))
+        return torch.cat(list(map(with_mirrored_detail, *pieces)))
 
     def redraw(self, images: Tensor, known: Tensor) -> Tensor:
         """T(x): the whole image, from its known pixels."""
@@ -82,7 +88,8 @@ class OwnInpainter(nn.Module):
         super().__init__()
         self.network = own_network(name, (shape[0] + 1, *shape[1:]), shape)
 
-    forward = Inpainter.forward
+    def forward(self, images: Tensor, known: Tensor) -> Tensor:
+        return composite(images, known, self.redraw(images, known))
 
     def redraw(self, images: Tensor, known: Tensor) -> Tensor:
         return _clamped(self.network(_with_hole(torch.where(known.bool(), images, 0), known)).float())

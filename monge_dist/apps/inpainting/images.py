@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from monge_dist import ShardDistribution
 from monge_dist.apps.inpainting.masks import mask_maker
@@ -15,8 +16,10 @@ from monge_dist.core.layout import HostArrays
 from monge_dist.core.ragged import Rows, row_count
 from monge_dist.data.manifest import PartName
 from monge_dist.data.shard_reader import ShardSet
+from monge_dist.nn.fine_detail import detail_of, shifted
 
 _AT_ONCE = 64
+_SLACK, _CELL = 2, 4  # in pixels; a window is three cells across
 
 Masked = tuple[Tensor, Tensor]
 """Images between −1 and 1, and masks that are 1 on the known pixels."""
@@ -58,6 +61,13 @@ class MaskedImages(ShardDistribution):
 
 def mean_square(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
     return ((a - b) * mask).square().mean(dim=(1, 2, 3))
+
+
+def detail_error(filled: Tensor, images: Tensor) -> Tensor:
+    """At each window's best shift. Pixel by pixel, a blur would beat an eye that is slightly off."""
+    errors = (detail_of(filled)[:, :, None] - shifted(detail_of(images), _SLACK, _SLACK)).abs().mean(dim=1)
+    cells = functional.avg_pool2d(errors, _CELL, ceil_mode=True)
+    return functional.avg_pool2d(cells, 3, 1, 1).amin(dim=1).mean(dim=(1, 2))
 
 
 @torch.no_grad()

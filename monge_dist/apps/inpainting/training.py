@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from monge_dist import Diagnosis, Phase, Problem, Solver, Stream, Validation, Validator
-from monge_dist.apps.inpainting.images import Masked, MaskedImages, fill, hole_psnr, mean_square
+from monge_dist.apps.inpainting.images import Masked, MaskedImages, detail_error, fill, hole_psnr, mean_square
 from monge_dist.config.recipe import InpaintingRecipe
 
 _SCORED_IMAGES = 256
@@ -28,9 +28,9 @@ class InpaintingSolver(Solver):
         return None
 
     def phases(self, source: Stream, target: Stream) -> Sequence[Phase]:
-        streams = [source, target]
+        streams, is_taught = [source, target], self.settings.reconstruction or self.settings.detail
         return (
-            Phase.of("map", self.settings.map, streams if self.settings.reconstruction else [source], self.map_loss),
+            Phase.of("map", self.settings.map, streams if is_taught else [source], self.map_loss),
             Phase.of("potential", self.settings.potential, streams, self.potential_loss),
         )
 
@@ -40,14 +40,16 @@ class InpaintingSolver(Solver):
         cost = self.problem.cost(holed, redrawn)  # type: ignore[arg-type]
         loss = cost - potential(x.where(known.bool(), redrawn), known)
         for y, kept in intact:
-            errors = (transport.redraw(y, kept) - y) * (1 - kept)
-            loss = loss + self.settings.reconstruction * errors.abs().mean(dim=(1, 2, 3))
+            filled = y.where(kept.bool(), transport.redraw(y, kept))
+            loss = loss + self.settings.reconstruction * (filled - y).abs().mean(dim=(1, 2, 3))
+            if self.settings.detail:
+                loss = loss + self.settings.detail * detail_error(filled, y)
         return {"loss": loss, "cost": cost}
 
     def potential_loss(self, holed: Masked, intact: Masked) -> dict[str, Tensor]:
         (y, kept), smoothness = intact, self.settings.smoothness
         with torch.no_grad():
-            filled = self.networks["map"](*holed)
+            filled = holed[0].where(holed[1].bool(), self.networks["map"].redraw(*holed))
         images = torch.cat([filled, y]).requires_grad_(smoothness > 0)
         values = self.networks["potential"](images, torch.cat([holed[1], kept]))
         at_filled, at_target = values.chunk(2)
