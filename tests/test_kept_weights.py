@@ -1,5 +1,8 @@
 """A run whose training goes wrong does not export the wreck."""
 
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ import monge_dist
 from monge_dist.core.protocols import Validation
 from monge_dist.metrics.paired import PairedScorer
 from monge_dist.metrics.two_sample import mismatch_validation, two_sample_test
+from monge_dist.training import loop, schedule
 from monge_dist.training.best_weights import BestWeights
 from monge_dist.training.loop import Trainer
 from tests.support import tiny
@@ -42,6 +46,23 @@ def after_each_round(monkeypatch, change):
         after_round(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "_after_round", changing)
+
+
+def test_slow_validations_leave_a_time_limit_to_training(monkeypatch):
+    clock, validate = SimpleNamespace(now=time.time(), perf_counter=time.perf_counter), Trainer._validate
+    clock.time = lambda: clock.now
+
+    def spend(seconds):
+        clock.now += seconds
+
+    for module in (loop, schedule):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(Trainer, "_validate", lambda trainer, offer: spend(1000) or validate(trainer, offer))
+    steps = []
+    after_each_round(monkeypatch, lambda _, step: steps.append(step) or spend(100))
+    x, y = np.random.default_rng(0).standard_normal((2, 300, 2))
+    monge_dist.fit(x, y, max_seconds=24_000, settings={"candidates": "network", "train.steps": 1000, "map.width": 8})
+    assert 35 <= len(steps) <= 80  # of the 80 that the limit holds; ten validations would leave 8
 
 
 @pytest.fixture

@@ -19,8 +19,9 @@ from monge_dist.solvers.contest import FOLDS, Score
 from monge_dist.solvers.selection import NETWORK, SelectingValidator
 from monge_dist.solvers.validator import Outcome, Validator
 
-_MOST_FOLDS = 24  # over all of them
-_MOST_WATCHED = 8  # conditions that choose for all
+_LEAST_WATCHED, _MOST_WATCHED = 3, 8  # conditions that choose for all
+_WATCHED_ROWS = 12_000  # enough for that, over all of them
+_HELD_OUT_ROWS = 3000  # and over all their folds
 
 
 class ConditionalValidator(SelectingValidator):
@@ -33,13 +34,14 @@ class ConditionalValidator(SelectingValidator):
             problem.grouping,
             [SelectingValidator(p, candidates, column_rules) for p in problem.parts],
         )
-        numbers = np.linspace(0, len(self.parts) - 1, min(_MOST_WATCHED, len(self.parts))).round().astype(int).tolist()
+        rows = float(np.mean([part.effective_rows for part in problem.parts]))
+        count = min(len(self.parts), round(np.clip(_WATCHED_ROWS / rows, _LEAST_WATCHED, _MOST_WATCHED)))
+        numbers = np.linspace(0, len(self.parts) - 1, count).round().astype(int).tolist()
         self.watched_parts = {number: self.parts[number] for number in numbers}
         self.contest, self.has_fallback = self.parts[0].contest, all(part.has_fallback for part in self.parts)
         for part in self.parts:
-            part.contest.most_folds = (
-                FOLDS if part.problem.effective_rows <= 200 else min(FOLDS, _MOST_FOLDS // len(numbers))
-            )
+            folds = FOLDS * _HELD_OUT_ROWS / (count * part.problem.effective_rows)
+            part.contest.most_folds = round(np.clip(folds, 1, FOLDS))
             part.contest.allies = [other.contest for other in self.parts]
             part.contest.judges = [other.contest for other in self.watched_parts.values()]
 

@@ -35,6 +35,7 @@ MOST_RECOVERIES = 5
 _SECONDS_TO_COMPILE = 1800
 VALIDATIONS = 10  # in a run, evenly spaced
 _LEAST_TRAINING_SHARE = 1 / 3  # of a time limit, however long the work before and after takes
+_MOST_VALIDATING_SHARE = 0.25  # of the training time under a limit; beyond it, validations are left out
 _VALIDATIONS_TO_FINISH = 16  # the last one, the error estimate and the report take about as long as so many
 
 
@@ -66,7 +67,7 @@ class Trainer:
         self.last_good: dict[str, Any] = {}  # its step; on the main rank's host, the state too
         self.skipped_in_a_row: Counter[str] = Counter()
         self.best_step: int | None = None  # of the saved checkpoints
-        self.best_error = math.inf
+        self.best_error, self.seconds_validating = math.inf, 0.0
         self.reported_shards: set[str] = set()
         self.gave_up: str | None = None  # why, if the run ended early in favour of another candidate
 
@@ -87,14 +88,16 @@ class Trainer:
             clock, stopping = Clock(self.recipe.train, deadline, self.progress), False
             self.progress = self.progress if deadline else clock.progress(self.step)
             self.progress, self.tally = 1 if self.gave_up else self.progress, Tally()
+            started, self.seconds_validating = time.time(), 0
             while self.progress < 1 and not stopping:
-                before = self.progress
-                wishes = should_stop(), clock.progress(self.step + 1) * self.world.is_main, self._new_damage()
-                asked, self.progress, damaged = self.run_round(*wishes)
+                before, progress = self.progress, clock.progress(self.step + 1) * self.world.is_main
+                lags = bool(deadline) and self.seconds_validating > _MOST_VALIDATING_SHARE * (time.time() - started)
+                wishes = should_stop(), progress, self._new_damage(), lags
+                asked, self.progress, damaged, lagging = self.run_round(*wishes)
                 stopping = bool(asked)
                 if damaged:
                     self._count_damage()
-                self._after_round(before, stopping)
+                self._after_round(before, stopping, not lagging)
         except _Diverged as error:
             if not self.task.is_hopeless:
                 raise
@@ -148,7 +151,7 @@ class Trainer:
         self.step += 1
         return list(totals)
 
-    def _after_round(self, before: float, stopping: bool) -> None:
+    def _after_round(self, before: float, stopping: bool, may_validate: bool) -> None:
         finished, log = self.progress >= 1, self.recipe.log
         self.monitor.advance(self.step, self.progress)
         if finished or stopping or self.step % log.every == 0:
@@ -158,10 +161,12 @@ class Trainer:
         # Scores can be slow, and a job that is told to stop has little time.
         if self.world.is_main and not stopping and (finished or self.step % log.score_every == 0):
             self.scoring.record(self.task.scores, self.average.network["map"], self.step)
-        is_validation_due = int(self.progress * VALIDATIONS) > int(before * VALIDATIONS)
+        is_validation_due = (may_validate or finished) and int(self.progress * VALIDATIONS) > int(before * VALIDATIONS)
         is_save_due = finished or self.step % self.recipe.checkpoint.every == 0
         # A save that was only asked for is not validated: that would make the run depend on when it was stopped.
+        started = time.time()
         error = self._validate(offer=is_validation_due) if is_validation_due or is_save_due else math.inf
+        self.seconds_validating += time.time() - started
         if self.gave_up:
             self.progress, is_save_due = 1, True
         if self.checkpoints:
