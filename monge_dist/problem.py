@@ -68,8 +68,8 @@ class Problem:
             self.pairs: Pairs | None = replace(pairs, source=self.source)
         else:
             self.pairs = None if pairs is None else Pairs.of_tables(pairs, *self.sides)
-        self._probe = self._try_cost() if source.holds_vectors else ""
         self.grouping = None
+        self._probe = self._try_cost() if source.holds_vectors else ""
         if source.labels or target.labels:
             if self.pairs:
                 raise MongeError("a conditional map takes no pairs")
