@@ -62,8 +62,8 @@ def fit(
     Raises `MongeError` on bad input, and where the map would be broken.
     """
     started = time.time()
-    from monge_dist.launch.export import open_map
     from monge_dist.launch.fit import plan_fit, spelled
+    from monge_dist.launch.map_files import open_map
     from monge_dist.launch.train import train
     from monge_dist.solvers.validator import Validator
 
@@ -98,8 +98,8 @@ def load(run: str | os.PathLike[str], *, map: Any = None, potential: Any = None,
     """
     from monge_dist.core.costs import Cost
     from monge_dist.data.storage import Location
-    from monge_dist.launch.export import open_map
     from monge_dist.launch.fit import spelled
+    from monge_dist.launch.map_files import open_map
 
     transport = open_map(run, {"map": spelled(map), "potential": spelled(potential)}, cost and Cost.of(cost))
     if (folder := Location.of(run)).is_local:

@@ -1,6 +1,7 @@
 """scikit-learn's interface."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, Self
 
@@ -14,8 +15,17 @@ from monge_dist.config.errors import MongeError
 from monge_dist.data.samples import LEAST_ROWS, MOST_HELD_OUT
 from monge_dist.data.tables.arrays import open_object
 from monge_dist.data.tables.sheet import Sheet
+from monge_dist.data.tables.table import numbered_names
 
 _FLOATS = [np.float64, np.float32]
+
+
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except MongeError as error:
+        raise ValueError(str(error)) from error
 
 
 class MongeTransport(TransformerMixin, BaseEstimator):
@@ -48,10 +58,8 @@ class MongeTransport(TransformerMixin, BaseEstimator):
         names = getattr(self, "feature_names_in_", None)
         source = open_object(X, "X")
         source = source if names is None else Sheet("X", len(names), list(names), source.read, len(X))
-        try:
+        with _as_value_error():
             transport = fit(source, target, self.cost, seed=seed, max_seconds=self.max_seconds, settings=self.settings)
-        except MongeError as error:
-            raise ValueError(str(error)) from error
         self.map_ = deepcopy(transport).double()  # so that a row's result does not depend on its batch
         return self
 
@@ -65,13 +73,14 @@ class MongeTransport(TransformerMixin, BaseEstimator):
         """[B, m] → [B, n], where the map has an inverse."""
         check_is_fitted(self)
         X = check_array(X, dtype=_FLOATS)
-        return self.map_.inverse(X.astype(np.float64)).numpy().astype(X.dtype)
+        with _as_value_error():
+            return self.map_.inverse(X.astype(np.float64)).numpy().astype(X.dtype)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The target's column names; without any, the input's, or y0, y1 and so on in another dimension."""
         check_is_fitted(self)
         names, about = OneToOneFeatureMixin.get_feature_names_out(self, input_features), self.map_.description
-        numbered = [f"y{column}" for column in range(about.target_dim)]
+        numbered = numbered_names(about.target_dim)
         return np.asarray(about.target_names or (names if len(names) == about.target_dim else numbered), dtype=object)
 
     def __sklearn_tags__(self) -> Any:

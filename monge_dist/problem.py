@@ -86,12 +86,12 @@ class Problem:
         """The problem at each of the conditions' anchors, all with one τ. Without conditions, itself."""
         if not self.grouping:
             return [self]
-        pooled = self._rebalancing() if self.unbalanced else None
+        control = Cells(self.source, self.cost) if self.unbalanced and not self.source.labels else None
+        tau = self._rebalancing(control).tau if self.unbalanced is True else self.unbalanced
         _ = self.has_closed_forms  # probed once, for all
         parts = [self.on(*sides) for sides in self.grouping.sides]
         for part in parts:
-            part.grouping, part.unbalanced = None, pooled.tau if pooled else False
-            part._source_cells = pooled.source if pooled and not self.source.labels else None
+            part.grouping, part.unbalanced, part._source_cells = None, tau, control
         return parts
 
     @cached_property
@@ -99,12 +99,12 @@ class Problem:
         """What solvers work on: for an unbalanced problem, the one between its plan's marginals. Else itself."""
         if not self.unbalanced or self.grouping:
             return self
-        other = self.on(*(rebalancing := self._rebalancing()).sides())
+        other = self.on(*(rebalancing := self._rebalancing(self._source_cells)).sides())
         other.unbalanced, other.rebalanced = False, rebalancing
         return other
 
-    def _rebalancing(self) -> Rebalancing:
-        source, target = self._source_cells or Cells(self.source, self.cost), Cells(self.target, self.cost)
+    def _rebalancing(self, source_cells: Cells | None) -> Rebalancing:
+        source, target = source_cells or Cells(self.source, self.cost), Cells(self.target, self.cost)
         return Rebalancing(
             source, target, self.host_cost, self.epsilon, None if self.unbalanced is True else self.unbalanced
         )

@@ -4,6 +4,7 @@ import numpy as np
 import pandas
 import pytest
 import scipy.sparse
+import torch
 
 import monge_dist
 from monge_dist import MongeError
@@ -42,6 +43,7 @@ def test_one_object_gives_both_sides_and_takes_the_result(cells, key, shift):
     pandas.testing.assert_frame_equal(mapped.var, early.var)
     assert np.mean(values(mapped) - before) == pytest.approx(shift, rel=0.1)
     np.testing.assert_array_equal(values(early), before)
+    assert key != "doubled" or not np.shares_memory(mapped.X, mapped.layers[key])
     assert list(found.mass(early, 4).index) == list(early.obs_names)
 
 
@@ -89,3 +91,9 @@ def test_the_commands_read_and_write_h5ad(cli, cells, tmp_path, monkeypatch):
 def test_a_wrong_request_names_its_cause(cells, options, cause):
     with pytest.raises(MongeError, match=cause):
         monge_dist.fit(cells, **options)
+
+
+def test_pairs_are_read_in_the_sides_representation(cells):
+    x, y = (monge_dist.Distribution.of(cells, role, representation="doubled") for role in ("source", "target"))
+    pairs = monge_dist.Problem(x, y, epsilon=1, pairs=(cells[:20], cells[20:40])).pairs
+    np.testing.assert_allclose(pairs.whole(torch.device("cpu"))[1].sum(), cells.layers["doubled"][20:40].sum(), 1e-5)

@@ -96,7 +96,8 @@ def test_each_row_takes_its_own_condition_in_every_call(transport, tmp_path):
     torch.testing.assert_close(transport.interpolate(x, 0.5, conditions), (x + mapped) / 2)
     torch.testing.assert_close(transport.sample(x, 2, condition=conditions)[:, 1], mapped)
     assert transport(x[0], ("b", 1)).shape == (2,)
-    assert transport(x[:0], ("b", 1)).shape == (0, 2)
+    assert transport(x[:0], ("b", 1)).shape == transport.inverse(x[:0], ("b", 3)).shape == (0, 2)
+    assert transport(rows.head(0), ["drug", "dose"]).shape == (0, 2)
     assert transport.plot().axes
 
 
@@ -111,8 +112,9 @@ def test_wrong_conditions_are_named_and_far_ones_flagged(transport, control):
             transport(control, condition)
     with pytest.raises(MongeError, match="has dose, drugs, and needs drug, dose"):
         transport(control, {"dose": 1, "drugs": "b"})
-    with pytest.raises(MongeError, match="3 conditions for 1,500 rows"):
-        transport(control, [["b", 1]] * 3)
+    for call in (transport, transport.is_far):
+        with pytest.raises(MongeError, match="3 conditions for 1,500 rows"):
+            call(control, [["b", 1]] * 3)
     with pytest.warns(UserWarning, match="dose=40 lies far outside"):
         transport(control, ("b", 40))
     assert transport.is_far(control, ("b", 40)).all()
@@ -154,6 +156,44 @@ def test_a_column_of_one_sign_keeps_it_under_a_continuous_condition():
     doses = np.random.default_rng(0).random(2000)
     found = monge_dist.fit(normal(2000, 1), np.exp(1.5 * normal(2000, 1, 1)[:, 0] + 4 * doses), target_condition=doses)
     assert found(normal(2000, 1, 2), doses).min() > 0
+
+
+def test_a_bounded_column_follows_a_continuous_condition_to_its_ends():
+    doses, x, y = np.random.default_rng(0).random((3, 6000))
+    found = monge_dist.fit(x, y + 10 * doses - 20, target_condition=doses, settings=LINEAR)
+    np.testing.assert_allclose(found(x, 0.99), x - 10.1, atol=0.15)
+
+
+def test_a_condition_column_may_be_named_as_one_of_its_values():
+    labels = np.array(["CTRL", "STIM"])[np.arange(600) % 2]
+    x, y = (pandas.DataFrame({"value": normal(600, 1, seed)[:, 0], "stim": labels}) for seed in (0, 1))
+    y = y.assign(value=y.value + 9 * (labels == "STIM"))
+    found = monge_dist.fit(x, y, source_condition="stim", target_condition="stim", settings=LINEAR)
+    assert (found(x).value - x.value).groupby(labels).mean().tolist() == pytest.approx([0, 9], abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [(["ctrl", "1", "10"], [None]), (["ctrl", "1_12", "11_2"], [["11_2", "1_12"]])],
+    ids=["numbers beside a named control", "text that Python reads as numbers"],
+)
+def test_a_column_is_numbers_or_categories_as_its_chosen_rows_are(labels, expected, tmp_path):
+    table = pandas.DataFrame({"value": normal(300, 1)[:, 0], "dose": labels * 100})
+    table.to_csv(tmp_path / "table.csv", index=False)
+    for data in (table, tmp_path / "table.csv"):
+        found = monge_dist.fit(data, source_where="dose=ctrl", target_condition="dose", settings=LINEAR)
+        assert (found.anchors.categories, len(found.conditions)) == (expected, 2)
+    found = monge_dist.fit(table.value, table[table.dose != "ctrl"], target_condition="dose", settings=LINEAR)
+    assert found.anchors.categories == expected
+
+
+def test_a_run_from_python_is_evaluated_on_files_that_lack_its_held_out_condition(cli, control, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"target_condition": ["drug", "dose"], "held_out_conditions": [("b", 2)], "settings": LINEAR}
+    monge_dist.fit(control, treated(900), out="run", **options)
+    control.to_csv("x.csv", index=False)
+    treated(900, seed=2).query("dose != 2").to_csv("y.csv", index=False)
+    assert "drug=b, dose=4" in cli("evaluate", "run", "data.source=x.csv", "data.target=y.csv")
 
 
 def test_a_continuous_condition_on_both_sides():

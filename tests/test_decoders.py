@@ -15,9 +15,9 @@ from monge_dist.apps.text_to_image.pictures import DecodedPictures
 from monge_dist.config.clip import ClipId
 from monge_dist.config.specs import DecoderSpec, EvaluateSpec
 from monge_dist.core.hardware import default_device
-from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.metrics.image_metrics import ImageScorer
 from monge_dist.nn.clip import ClipEncoder, identify_clip
+from monge_dist.pretrained.decoder_files import DecoderFiles
 from tests import tiny_pipelines
 from tests.support import ON_CPU, PROGRAM, encoded, photo, run_process, tiny, write_tar
 
@@ -140,7 +140,7 @@ def test_fid_runs_on_a_given_file_of_weights_and_on_nothing_else(tmp_path):
 
 @pytest.mark.skipif(not os.environ.get("MONGE_DIST_TEST_DECODER"), reason="MONGE_DIST_TEST_DECODER names no decoder")
 def test_real_weights_draw_a_photo_back_from_its_embedding():
-    from monge_dist.data.decoder_files import _describe
+    from monge_dist.pretrained.decoder_files import _describe
 
     files = _describe(name := os.environ["MONGE_DIST_TEST_DECODER"])
     encoder = ClipEncoder(files.clip)

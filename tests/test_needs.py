@@ -20,11 +20,11 @@ from monge_dist import MongeError
 from monge_dist.config.clip import ClipId
 from monge_dist.config.loading import load_recipe
 from monge_dist.config.specs import DecoderSpec
-from monge_dist.data import metric_files
-from monge_dist.data.clip_files import clip_weights
-from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.launch import needs, room
 from monge_dist.nn.images import ImagePotential, Inpainter
+from monge_dist.pretrained import metric_files
+from monge_dist.pretrained.clip_files import clip_weights
+from monge_dist.pretrained.decoder_files import DecoderFiles
 from tests import tiny_pipelines
 from tests.support import ON_CPU, PROGRAM, ROOT, encoded, photo, run_process, tiny, write_tar
 

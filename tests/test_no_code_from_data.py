@@ -19,11 +19,11 @@ from monge_dist.config.site import load_site
 from monge_dist.config.specs import DecoderSpec
 from monge_dist.config.trust import is_plain
 from monge_dist.core.costs import Cost
-from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.launch.folder import RunFolder
 from monge_dist.launch.launcher import launch
 from monge_dist.launch.submit import run_jobs
 from monge_dist.nn.clip import ClipEncoder
+from monge_dist.pretrained.decoder_files import DecoderFiles
 from tests.support import photo
 
 MARKING = "import pathlib\npathlib.Path({mark!r}).touch()\n"

@@ -21,7 +21,7 @@ ROWS = [
     {"maps", "solvers"},
     {"problem", "training", "metrics"},
     {"distributions"},
-    {"nn", "data", "engines"},
+    {"nn", "data", "pretrained", "engines"},
     {"core", "cluster"},
     {"config"},
 ]

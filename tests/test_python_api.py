@@ -199,3 +199,25 @@ def test_the_estimator_adapts_a_pipeline_and_honours_set_output():
     mapped = pipeline[0].set_output(transform="pandas").transform(x[5:9])
     assert (list(mapped.columns), list(mapped.index)) == (["a", "b"], [5, 6, 7, 8])
     np.testing.assert_allclose(pipeline[0].inverse_transform(mapped), x[5:9], atol=0.01)
+
+
+def test_one_row_of_a_data_frame_is_read_by_its_names():
+    frame = pd.DataFrame(normal(300, 2), columns=["a", "b"])
+    transport = monge_dist.fit(frame, frame + np.array([5, -5]), settings={"candidates": "linear"})
+    row = frame[["b", "a"]].assign(label="first").iloc[0]
+    assert transport(row).to_dict() == pytest.approx(transport(frame).iloc[0].to_dict())
+    assert (transport.mass(row), transport.is_far(row)) == (1, False)
+
+
+def test_lists_and_whole_numbers_keep_their_digits_where_the_map_needs_them():
+    x = 1.7e9 + (300 * normal(300, 2)).round().astype(np.float64)
+    transport = monge_dist.fit(x, x - 1.7e9 + 0.5, settings={"candidates": "linear"})
+    for given in (x.tolist(), x.astype(np.int64), torch.tensor(x).long()):
+        torch.testing.assert_close(transport(given), transport(x))
+
+
+@pytest.mark.parametrize("name", ["quadratic", "pnorm"])
+def test_a_built_in_cost_between_directions_stays_so(name):
+    cost, x = monge_dist.Cost.of(name).between_directions(), normal(300, 3) + 1
+    transport = monge_dist.fit(x, normal(300, 3, 1) - 1, cost, settings={"train.steps": 5})
+    torch.testing.assert_close(transport(7 * x), transport(x), atol=1e-4, rtol=0)

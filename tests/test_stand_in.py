@@ -4,6 +4,8 @@ import json
 import sys
 from statistics import median
 
+import numpy as np
+import pandas
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from monge_dist.config.build import BuildSpec
 from monge_dist.engines.world import World
 from monge_dist.launch.build import build
 from tests.rank_jobs import run_job
-from tests.support import ON_CPU, ROOT, last_checkpoint, photo, relative_error, run_process, tiny
+from tests.support import ON_CPU, ROOT, last_checkpoint, normal, photo, relative_error, run_process, tiny
 
 pytestmark = pytest.mark.xdist_group("stand-in")
 
@@ -25,6 +27,12 @@ TEXT = {
     "fp16": ["engine.precision=fp16"],
 }
 OTHERS = ("annulus", "gradient_field", "inpainting")
+TABLES = {
+    "contest": ["candidates=sorting,network"],
+    "conditional": ["data.target_condition=dose", "data.held_out_conditions=1"],
+    "unbalanced": ["unbalanced=true"],
+    "stochastic": ["objective=entropic", "epsilon=0.5", "data.target_condition=dose"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +53,13 @@ def runs(tmp_path_factory, shards, id_shards):
     small = ["train.steps=20", "train.batch=16", "optimizer.kind=adamw", "engine.kind=single"]
     jobs |= {name: {"recipe": name, "overrides": list(small)} for name in OTHERS}
     jobs["inpainting"]["overrides"] += [f"data.shards={folder / 'pixels'}", "map.width=8", "potential.width=8"]
+    jobs["prior"] = {"recipe": "prior", "overrides": [f"data.shards={shards}", *small, "bank=32", "map.width=16"]}
+    doses, tables = np.arange(300) % 3, {"source": folder / "x.csv", "target": folder / "y.csv"}
+    counts = (10 + 3 * normal(300, 2, 1) @ [[1, 0.9], [0, 0.4]] + doses[:, None]).round()
+    pandas.DataFrame(normal(300, 2), columns=["a", "b"]).to_csv(tables["source"], index=False)
+    pandas.DataFrame(counts, columns=["a", "b"]).assign(dose=doses).to_csv(tables["target"], index=False)
+    on_tables = [*small, "data.target_columns=a,b", *(f"data.{side}={path}" for side, path in tables.items())]
+    jobs |= {name: {"recipe": "annulus", "overrides": [*on_tables, *more]} for name, more in TABLES.items()}
     (folder / "jobs.json").write_text(json.dumps(jobs))
     run_process(sys.executable, "-m", "tests.stand_in_jobs", folder / "jobs.json", cwd=ROOT, env=ON_CPU)
     return folder
@@ -56,7 +71,7 @@ def facts(runs, name):
     return found
 
 
-@pytest.mark.parametrize("name", [*TEXT, "ids", *OTHERS])
+@pytest.mark.parametrize("name", [*TEXT, "ids", "prior", *OTHERS, *TABLES])
 def test_a_round_waits_once_and_moves_its_data_at_once(runs, name):
     found = facts(runs, name)
     assert "finished at step 20" in found["output"]
@@ -72,6 +87,12 @@ def test_replayed_graphs_are_the_default_and_train_as_the_cpu_does(runs, name):
     found, expected = last_checkpoint(runs / name), last_checkpoint(runs / f"{name}-cpu")
     for part in ("map.optimizer", "potential.optimizer", "exp_avg", "average.map.network"):
         assert relative_error(found, expected, part) < 1e-3, part
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_tables_report_has_its_figures(runs, name):
+    assert (runs / name / "map.png").exists()
+    assert "failed" not in facts(runs, name)["output"]
 
 
 def test_a_few_graphs_serve_all_batches(runs):

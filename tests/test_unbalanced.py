@@ -54,7 +54,7 @@ def test_each_condition_has_its_own_growth():
     x, doses = normal(2000, 1) + 10 * (np.arange(2000) % 2)[:, None], np.arange(4000) % 2
     is_high = np.random.default_rng(0).random(4000) < 0.2 + 0.6 * doses
     found = monge_dist.fit(x, normal(4000, 1, 1) + 10 * is_high[:, None], target_condition=doses, unbalanced=True)
-    for dose, expected in ((0, [1.6, 0.4]), (1, [0.4, 1.6])):
+    for dose, expected in ((0, [1.6, 0.4]), (1, [0.4, 1.6]), (0.5, [1, 1])):
         assert found.mass(x, dose).view(-1, 2).mean(dim=0).tolist() == pytest.approx(expected, rel=0.15)
 
 

@@ -92,7 +92,7 @@ class TransportRecipe(Recipe, specs.SolverSettings):
                 "a stochastic map's network has further outputs, for its mixture; "
                 "give map= a function that makes it from (inputs, outputs)"
             )
-        if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine"):
+        if self.objective == "two_way" and self.cost.name not in ("quadratic", "cosine") and ":" not in self.cost.name:
             raise ValueError(
                 f"objective=two_way needs the quadratic or the cosine cost, not {self.cost.name}; set objective=saddle"
             )

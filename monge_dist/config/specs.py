@@ -199,7 +199,7 @@ class EngineSpec(Spec):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is the GPUs if the job was given any or has any, and it stops if it cannot use them."""
     compile: bool | Literal["auto"] = "auto"
-    """Text to image: compile each update, and on a GPU replay it as a CUDA graph. `auto` does so on a GPU."""
+    """Take [the fast path](training.md#the-fast-path), if the solver has one. `auto` does so on a GPU."""
     timeout: float = Field(600, gt=0, le=10**7)
     """Seconds without progress after which a job of several ranks ends, and names the rank that is to blame."""
     deterministic: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -10,6 +11,7 @@ _FAR = 0.25  # of a number's range, beyond its ends
 _REACH = 30  # in ranges. So far that the kernel is all but linear, and with it the interpolation
 _OWN_SHARE = 0.3  # of a category, in the kernel. Below 1, single effects count for more than joint ones
 _LEAST_WEIGHT = 1e-3
+_Item = TypeVar("_Item")
 
 
 class Anchors(BaseModel, frozen=True):
@@ -23,6 +25,7 @@ class Anchors(BaseModel, frozen=True):
     # [anchors, dim]. Between anchors, points are shifted by their differences. None where that makes no sense.
     source_means: list[list[float]] | None = None
     target_means: list[list[float]] | None = None
+    target_extent: list[list[float]] | None = None  # [2, dim], if the rows were shifted to their anchors
 
     @property
     def is_number(self) -> np.ndarray:
@@ -67,6 +70,11 @@ class Anchors(BaseModel, frozen=True):
     def _inverse(self) -> np.ndarray:
         kernel, trends = self._kernel(points := np.array(self.points)), self._trends(points)
         return np.linalg.pinv(np.block([[kernel, trends], [trends.T, 0 * trends.T @ trends]]), 1e-13, hermitian=True)
+
+
+def evenly_spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    """Up to `most` of them, with the first and the last."""
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
 
 
 def _written(value: float, others: np.ndarray) -> str:

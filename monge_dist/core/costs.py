@@ -59,6 +59,11 @@ def shadow(x: Tensor, y: Tensor) -> Tensor:
     return quadratic(x[:, : y.shape[1]], y)
 
 
+def all_quadratic(x: Tensor, y: Tensor) -> Tensor:
+    """[B, M]. The points are centred, since a matrix product would lose their digits to a large offset."""
+    return torch.cdist(x - y[0].detach(), y - y[0].detach()).square() / 2
+
+
 def _all_geodesics(x: Tensor, y: Tensor, damping: float) -> Tensor:
     return (damping * _directions(x) @ _directions(y).T).clamp(-1, 1).acos()
 
@@ -93,8 +98,10 @@ class Cost:
     on_sphere = False
     geodesics: Geodesics | None = None
     is_quadratic = False  # between the projected points, up to a constant
+    decides_map = True  # False if many maps are equally cheap
     _pairwise: RowFunction | None = None  # faster than the default
     named: CostSpec | None = None  # as a recipe spells it
+    is_wrapped = False  # so that its name alone would not give it back
 
     def __init__(
         self, function: RowFunction | None = None, *, on_sphere: bool = False, geodesics: Geodesics | None = None
@@ -141,9 +148,8 @@ class Cost:
         if self.on_sphere:
             return self
         cost = Cost(partial(_between_directions, self), on_sphere=True, geodesics=self.geodesics and great_circle)
-        cost.named, cost.is_quadratic = self.spec, self.is_quadratic
-        cost._pairwise = partial(_between_directions, self.pairwise)
-        return cost
+        cost.is_quadratic = self.is_quadratic
+        return self._wrapped_by(cost, partial(_between_directions, self.pairwise))
 
     def within(self, x_bounds: Tensor, y_bounds: Tensor, x: Tensor, y: Tensor) -> "Cost":
         """The same between the bounds, [2, dim] each. Beyond them y pays a penalty, scaled by the rows `x` and `y`."""
@@ -154,9 +160,13 @@ class Cost:
             inside = y.clamp(*y_bounds.to(y))
             return self(x.clamp(*x_bounds.to(x)), inside) + (y - inside).square() @ weights.to(y)
 
-        cost = Cost(bounded, geodesics=self.geodesics)
-        cost.named = self.spec
-        cost._pairwise = lambda x, y: self.pairwise(x.clamp(*x_bounds.to(x)), y.clamp(*y_bounds.to(y)))
+        def pairwise(x: Tensor, y: Tensor) -> Tensor:
+            return self.pairwise(x.clamp(*x_bounds.to(x)), y.clamp(*y_bounds.to(y)))
+
+        return self._wrapped_by(Cost(bounded, geodesics=self.geodesics), pairwise)
+
+    def _wrapped_by(self, cost: "Cost", pairwise: RowFunction) -> "Cost":
+        cost.named, cost.decides_map, cost.is_wrapped, cost._pairwise = self.spec, self.decides_map, True, pairwise
         return cost
 
     def quadratic_unit(self, x: Tensor, y: Tensor) -> float | None:
@@ -252,5 +262,10 @@ def _builtin(spec: CostSpec) -> Cost:
     function, geodesics = costs[spec.name]
     cost = Cost(function, on_sphere=geodesics is great_circle, geodesics=geodesics)
     cost.named, cost.is_quadratic = spec, function in (quadratic, cosine)
-    cost._pairwise = partial(_all_geodesics, damping=spec.damping) if spec.name == "geodesic" else None
+    cost.decides_map = spec.name != "masked"
+    faster: dict[str, RowFunction] = {
+        "quadratic": all_quadratic,
+        "geodesic": partial(_all_geodesics, damping=spec.damping),
+    }
+    cost._pairwise = faster.get(spec.name)
     return cost

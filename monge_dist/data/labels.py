@@ -11,6 +11,7 @@ import numpy as np
 
 from monge_dist.config.errors import MongeError
 from monge_dist.config.paths import IN_MEMORY
+from monge_dist.config.row_choice import RowChoice
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import open_sheet
 from monge_dist.data.tables.arrays import columns_sheet, open_object
@@ -19,6 +20,7 @@ from monge_dist.data.tables.sheet import Sheet
 
 UNNAMED = "condition"
 _MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?$")  # a date, as NumPy and pandas spell it
+_THOUSANDS = re.compile(r"[1-9],\d{3}$")
 _BLANKS = ("", "nan", "<NA>", "NaT")
 
 
@@ -115,11 +117,9 @@ def typed_condition(given: Any, names: Sequence[str]) -> Any:
 
 
 def chosen_rows(sheet: Sheet, where: str) -> tuple[int, np.ndarray]:
-    """`where` is `day=2`, `day=3,7` or `day!=4`. Gives that column, and for each row whether it holds."""
-    name, mark, values = where.partition("=")
-    if not mark:
-        raise MongeError(f"{shown(where)} chooses no rows; write it as day=2, day=3,7 or day!=4")
-    (place,) = sheet.find([name.removesuffix("!").strip()])
+    """The column that a `RowChoice` names, and for each row whether it holds."""
+    name, is_negated, values = RowChoice.of(where)
+    (place,) = sheet.find([name])
     labels = Labels.of_sheet(sheet, [place])
     known = labels.categories()
     (column,) = labels.encoded(labels.names, known).T
@@ -128,7 +128,7 @@ def chosen_rows(sheet: Sheet, where: str) -> tuple[int, np.ndarray]:
     is_equal = rounded(column)[:, None] == rounded(wanted)
     if not (is_found := is_equal.any(axis=0)).all():
         raise MongeError(f"no row of {sheet.origin} has {labels.names[0]}={words[int(is_found.argmin())].strip()}")
-    return place, is_equal.any(axis=1) != name.endswith("!")
+    return place, is_equal.any(axis=1) != is_negated
 
 
 def rounded(numbers: np.ndarray) -> np.ndarray:
@@ -152,6 +152,10 @@ def _column(sheet: Sheet, place: int) -> np.ndarray:
         distinct, rows = np.unique(sheet.texts(place), return_inverse=True)
         cells = np.array([cell.strip() for cell in distinct.tolist()], object)
         words = [cell for cell in cells if not is_number(cell)]  # "none" is a common name for a control
+        if not words and not any(map(_THOUSANDS.search, cells)):  # the text was in rows that were not chosen
+            numbers = np.array([float(cell.replace(",", ".")) for cell in cells])
+            if np.isfinite(numbers).all():
+                return numbers[rows, None]
         if len(words) < len(cells) and all(is_missing(word) and word.casefold() != "none" for word in words):
             raise
     if (is_blank := np.isin(cells, _BLANKS)[rows]).any():

@@ -71,8 +71,6 @@ def grouped(source: Distribution, target: Distribution, held_out: Sequence[Any],
         least = len(rows[0]) / max(1, MOST_ANCHORS - len(groups))
         sizes = [max(least, _bin_rows(len(group[0]), is_number.sum())) for group in groups]
         groups = [leaf for group, size in zip(groups, sizes, strict=True) for leaf in _bins(numbers, group, size)]
-    if len(groups) > MOST_ANCHORS:
-        raise MongeError(f"{target.origin} has {len(groups):,} conditions; the limit is {MOST_ANCHORS}")
     notes = []
     if source.labels and (count := len(rows[1]) - sum(len(group[1]) for group in groups)):
         notes.append(f"{count:,} rows of {source.origin} are left out, since the target lacks their conditions.")
@@ -93,6 +91,11 @@ def grouped(source: Distribution, target: Distribution, held_out: Sequence[Any],
     ]
     facts = {"points": points.tolist(), "extent": [trained.min(axis=0).tolist(), trained.max(axis=0).tolist()]}
     facts |= dict(zip(("target_means", "source_means"), (own.tolist() for own in means if may_shift), strict=False))
+    if is_binned and may_shift:
+        ends = np.array(
+            [(own.min(axis=0), own.max(axis=0)) for own in (tables[0].samples.values[g[0]] for g in groups)]
+        )
+        facts["target_extent"] = [ends[:, 0].min(axis=0).tolist(), ends[:, 1].max(axis=0).tolist()]
     anchors = _without_unused(
         spelling.model_copy(update=facts | {"source_names": source.labels and source.labels.names}), target.labels
     )

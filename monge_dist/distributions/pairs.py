@@ -84,7 +84,7 @@ class Pairs:
 
 
 def _values(table: Any, side: Distribution, role: str) -> np.ndarray:
-    sheet = as_sheet(table, role := f"{role} of the pairs")
+    sheet = as_sheet(table, role := f"{role} of the pairs", None, side.representation)
     columns = side.names if side.names and sheet.has(side.names) else getattr(side, "chosen_columns", None)
     own: Any = ArrayDistribution(sheet, None, columns, role).aligned_to(side, by_position=True)
     if own.dim != side.dim:

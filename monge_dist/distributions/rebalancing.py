@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from monge_dist.config.errors import MongeError
-from monge_dist.core.costs import Cost
+from monge_dist.core.costs import Cost, all_quadratic
 from monge_dist.core.unbalanced import Relaxed, relax, usual_tau
 from monge_dist.data.tables.table import in_chunks
 from monge_dist.distributions.arrays import ArrayDistribution
@@ -57,7 +57,7 @@ class Rebalancing:
     @cached_property
     def costs(self) -> Tensor:
         x, y = self.source.points, self.target.points
-        costs = torch.cdist(x - y[0], y - y[0]).square() / 2 if self.cost.is_quadratic else self.cost.pairwise(x, y)
+        costs = all_quadratic(x, y) if self.cost.is_quadratic else self.cost.pairwise(x, y)
         return costs.nan_to_num(1e30, 1e30)
 
     @cached_property

@@ -11,9 +11,9 @@ from monge_dist.config.trust import asked
 from monge_dist.core.hardware import default_device
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import open_sheet
-from monge_dist.launch.export import map_file, open_map
 from monge_dist.launch.kept_files import check_replaceable
 from monge_dist.launch.kinds import KINDS
+from monge_dist.launch.map_files import map_file, open_map
 from monge_dist.maps.conditional import ConditionalMap
 
 

@@ -14,7 +14,6 @@ from monge_dist.config.errors import MongeError, printable
 from monge_dist.config.specs import FieldNames
 from monge_dist.core.gpus import gpu_count, take_gpu
 from monge_dist.data.building import Build, Converter
-from monge_dist.data.clip_files import require_clip
 from monge_dist.data.converters import ClipConverter, PixelConverter
 from monge_dist.data.manifest import Manifest
 from monge_dist.data.shard_folder import ShardFolder
@@ -25,6 +24,7 @@ from monge_dist.data.sources.samples import Reading
 from monge_dist.data.storage import Location, expand
 from monge_dist.launch.build_inputs import glimpse_of, input_units
 from monge_dist.launch.launcher import check_nproc, launch
+from monge_dist.pretrained.clip_files import require_clip
 
 if TYPE_CHECKING:
     from monge_dist.core.encoder import Encoder
@@ -123,10 +123,10 @@ def _clip_converter(spec: BuildSpec, glimpse: Glimpse) -> ClipConverter:
     dims = {f"the {field} embeddings": dim for field, dim in glimpse.dims.items()}
     clip = None
     if needs_clip or spec.clip or spec.pretrained:
-        from monge_dist.nn.clip import embedding_width, identify_clip
+        from monge_dist.nn.clip import embedding_dim, identify_clip
 
         clip = identify_clip(spec.clip or DEFAULT_CLIP, spec.pretrained)
-        dims[f"the CLIP model {clip} (see --clip)"] = embedding_width(clip)
+        dims[f"the CLIP model {clip} (see --clip)"] = embedding_dim(clip)
     if len(set(dims.values())) > 1:
         files = {"the image embeddings": spec.image_emb, "the text embeddings": spec.text_emb}
         listing = " and ".join(f"{files.get(name) or name} has dimension {dim}" for name, dim in dims.items())

@@ -27,7 +27,7 @@ def claim(folder: RunFolder, recipe: Recipe, fingerprint: str) -> Iterator[None]
         data = json.dumps({"fingerprint": fingerprint}).encode()
         files = {RECIPE_NAME: to_toml(recipe).encode(), folder.data_file.name: data}
         if recipe.train.init and not (folder.init_file.exists() and checkpoints.newest_first()):
-            from monge_dist.launch.export import read_map
+            from monge_dist.launch.map_files import read_map
 
             # A copy, since a resume must find the same map, wherever the original has gone.
             files[folder.init_file.name] = read_map(recipe.train.init).content()
@@ -99,7 +99,7 @@ def _check_goes_on(folder: RunFolder, recipe: Recipe, fingerprint: str, step: in
 
 def _needed_no_checkpoint(folder: RunFolder, saved: Recipe, recipe: Recipe, fingerprint: str) -> bool:
     """A closed form is found again by the same command."""
-    from monge_dist.launch.export import read_map
+    from monge_dist.launch.map_files import read_map
 
     if not read_map(folder.map_file).description.closed_form:
         return False

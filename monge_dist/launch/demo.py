@@ -6,8 +6,8 @@ from monge_dist.apps.text_to_image.pictures import picture_paths, picture_source
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.core.hardware import default_device
 from monge_dist.core.ragged import concatenate
-from monge_dist.launch.export import open_map
 from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.map_files import open_map
 from monge_dist.launch.preflight import open_encodings
 from monge_dist.metrics.shapes import shows
 

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 from monge_dist.config.errors import MongeError
 from monge_dist.config.loading import load_recipe, parse_overrides
 from monge_dist.config.recipe import TextToImageRecipe
-from monge_dist.data.clip_files import clip_weights
-from monge_dist.data.weights import Weights
-from monge_dist.launch.evaluate import recipe_for_use
 from monge_dist.launch.folder import RunFolder
 from monge_dist.launch.needs import needs, open_if_ready
+from monge_dist.launch.reuse import recipe_for_use
+from monge_dist.pretrained.clip_files import clip_weights
+from monge_dist.pretrained.weights import Weights
 
 
 def weights_of(name: str, overrides: Sequence[str]) -> list[Weights]:

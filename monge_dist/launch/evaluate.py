@@ -1,17 +1,13 @@
 """Score a finished run, and write its report."""
 
-import json
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from monge_dist.config.errors import MongeError
-from monge_dist.config.loading import flatten, override, parse_recipe
 from monge_dist.config.recipe import Recipe
 from monge_dist.config.specs import EngineSpec
-from monge_dist.config.trust import Asked, asked, needs_asking
 from monge_dist.data.manifest import is_shard_set
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.launch.folder import RunFolder
@@ -19,62 +15,14 @@ from monge_dist.launch.kept_files import run_folder_of
 from monge_dist.launch.kinds import KINDS
 from monge_dist.launch.launcher import on_ranks
 from monge_dist.launch.needs import meet, needs
+from monge_dist.launch.reuse import DATA_PLACES, recipe_for_use, stated_network
 from monge_dist.training.checkpoints import is_checkpoint
 
 if TYPE_CHECKING:
     from monge_dist.engines.world import World
     from monge_dist.metrics.report import Report
 
-_DATA_PLACES = ("data.shards", "data.source", "data.target", "data.land", "data.mask_files")
-_CODE = ("cost.name", "map.kind", "potential.kind")
-_OVERRIDABLE = ("evaluate.", "decoder.", "engine.device", *_CODE, "data.skip_budget", *_DATA_PLACES)
-_OF_TRAINING_ALONE = ("data.cache", "checkpoint.url", "train.init")
 _PATIENCE_SECONDS = 86_400  # the other ranks wait while the first fits the baselines
-
-
-def recipe_for_use(folder: RunFolder, overrides: Mapping[str, Any]) -> Recipe:
-    """The run's recipe, with other settings for looking at its map. Only `overrides` can ask for code."""
-    stated = dict(flatten(overrides))
-    if refused := [key for key in stated if not key.startswith(_OVERRIDABLE)]:
-        raise MongeError(
-            f"{refused[0]} cannot change after training; "
-            f"only evaluate.*, decoder.*, engine.device, data.skip_budget and {', '.join(_DATA_PLACES)} can"
-        )
-    saved = dict(flatten(folder.read_tables()))
-    for key in stated.keys() & _CODE:
-        if not (":" in str(stated[key]) and ":" in str(saved.get(key))):
-            what = key.partition(".")[0]
-            raise MongeError(f"the {what} cannot change after training; name it only if the run's is a module:callable")
-    if "data.shards" in stated:
-        saved.pop("data.weights", None)  # they were for the run's own sets, and change no held-out pair
-    saved = {key: value for key, value in saved.items() if key not in (*_OF_TRAINING_ALONE, *stated)}
-    if saved.get("engine.device") == "cuda":  # a map from a GPU can be looked at anywhere
-        del saved["engine.device"]
-    for key, value in saved.items():
-        if needs_asking(value):
-            raise MongeError(
-                f"the run's {key} is of a protocol that may run code, and a run folder alone never does; "
-                f"if you trust it, add {shlex.quote(_word(key, value))} to this command"
-            )
-    return parse_recipe(override({}, saved | asked(stated)))
-
-
-def words_to_evaluate(recipe: Recipe) -> list[str]:
-    """What `evaluate` takes only from its command line, for a job that follows the user's own run."""
-    values = {key: value for key, value in flatten(recipe.model_dump()) if key.startswith(_OVERRIDABLE)}
-    return [_word(key, value) for key, value in values.items() if isinstance(value, Asked) or needs_asking(value)]
-
-
-def _word(key: str, value: str | list[str]) -> str:
-    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-
-
-def is_code(setting: tuple[str, Any]) -> bool:
-    return setting[0] in (*_CODE, "objective") and isinstance(setting[1], Asked)
-
-
-def stated_network(recipe: Recipe, name: str = "map") -> str | None:
-    return kind if isinstance(kind := getattr(recipe, name).kind, Asked) else None
 
 
 def evaluate(runs: Sequence[str], overrides: Mapping[str, Any], out: str | None, nproc: int | None = None) -> None:
@@ -98,12 +46,12 @@ class _Subject:
 
     def report(self, world: "World") -> tuple["Report", bool]:
         """Also whether it is the run's own report: of its finished map, on its own data."""
-        from monge_dist.launch.export import map_file, open_map, read_map
+        from monge_dist.launch.map_files import map_file, open_map, read_map
         from monge_dist.metrics.report import Report
 
         recipe, kind, file = self.recipe, KINDS[self.recipe.task], map_file(self.run)
         name, is_own = self.folder.path.name, not is_checkpoint(file)
-        if recipe.task == "arrays" and is_own and not self.overrides.keys() & _DATA_PLACES:
+        if recipe.task == "arrays" and is_own and not self.overrides.keys() & DATA_PLACES:
             saved = read_map(self.run)  # training ended with this report, and the data may be gone
             return Report("Monge map").of_run(name, saved.step, saved.diagnosis), False
         kinds = {network: stated_network(recipe, network) for network in ("map", "potential")}
@@ -112,7 +60,7 @@ class _Subject:
         name += "" if is_own else f", step {saved.step}"
         self.fingerprint = inputs.fingerprint
         is_other = not self.folder.has_data(inputs.fingerprint)
-        if is_other and not self.overrides.keys() & _DATA_PLACES:
+        if is_other and not self.overrides.keys() & DATA_PLACES:
             self.folder.check_same_data(inputs.fingerprint)
         # The report itself says which metrics lack their weights.
         meet(needs(recipe, getattr(inputs, "manifest", None), trains=False, evaluates=True), fetches=True)

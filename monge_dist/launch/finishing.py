@@ -30,7 +30,10 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
     if networks:
         solver.complete(networks)
     outcome = validator.conclude(networks)  # it may refuse the map
-    description, notes = solver.description, [trainer.gave_up] if trainer and trainer.gave_up else []
+    description, notes = (
+        solver.description,
+        [*solver.notes, *([trainer.gave_up] if trainer and trainer.gave_up else [])],
+    )
     if outcome.form:
         description = description.of_form(kind_of(outcome.form))
         ending = f"the winner is the closed form “{outcome.diagnosis.winner}”"
@@ -41,6 +44,9 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
         if not step:
             notes.append(f"{_GOT_WORSE}, so this is {solver.start}. A lower map.lr and potential.lr may do better")
             monitor.say(f"warning: {notes[-1]}.")
+    if not validator.refuses_mismatch and (mismatch := outcome.diagnosis.values.get("mismatch", 0)) > BROKEN_MISMATCH:
+        notes.append(f"the map is still far from the target (mismatch {mismatch:.2g})")
+        monitor.say(f"warning: {notes[-1]}")
     diagnosis = replace(
         outcome.diagnosis, notes=[*(f"{n[0].upper()}{n[1:]}." for n in notes), *outcome.diagnosis.notes]
     )
@@ -59,7 +65,7 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
         weights = _weights(solver, outcome, networks, names)
     saved = SavedMap(description, weights, diagnosis, step, plan.recipe.train.steps)
     if (grouping := solver.problem.grouping) and grouping.held_out:
-        scores = held_out_conditions(restore(saved), grouping)
+        scores = held_out_conditions(restore(saved).to(validator.device), grouping)
         saved = replace(saved, diagnosis=(diagnosis := replace(diagnosis, conditions=diagnosis.conditions | scores)))
     Location.of(plan.folder.map_file).write(saved.content())
     if plan.recipe.task == "arrays" and plan.is_kept:
@@ -69,8 +75,6 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
         report = with_figures(transport, plan.inputs, validator.device)  # type: ignore[arg-type]
         plan.folder.write((report := report.of_run(plan.folder.path.name, step, diagnosis)).files())
         monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
-    elif not validator.refuses_mismatch and diagnosis.values.get("mismatch", 0) > BROKEN_MISMATCH:
-        monitor.say(f"warning: the map is still far from the target (mismatch {diagnosis.values['mismatch']:.2g})")
     monitor.note(state="finished", step=last, seconds_left=0)
     monitor.say(f"{ending}; the map is in {plan.folder.map_file}")
 

@@ -53,14 +53,15 @@ def plan_fit(
         stated |= {"train.seed": given.seed, "data.held_out": given.held_out, "unbalanced": given.unbalanced}
         stated |= {"data.held_out_conditions": list(given.held_out_conditions)}
         stated |= {"epsilon": given.epsilon} if given.epsilon else {}
-    if getattr(cost, "is_builtin", False):
+    if getattr(cost, "is_builtin", False) and not cost.is_wrapped:
         stated |= {"cost": cost.named.model_dump()}
     elif cost is not None:
         stated["cost.name"] = spelled(cost)
     # Only their names, since the ranks get the problem itself.
     for key, value in data.items():
         keys = ("source_pairs", "target_pairs") if key == "pairs" else (key,)
-        stated |= {f"data.{name}": "".join(spelled(value)) for name in keys if value is not None}
+        names = _as_names(value) if key.endswith("_condition") else None
+        stated |= {f"data.{name}": names or "".join(spelled(value)) for name in keys if value is not None}
     stated = trust.asked(dict(flatten(stated)) | dict(flatten(settings)))
     if as_listed(str(stated.get("objective")), ["likelihood"]) == "likelihood":
         stated.setdefault("map.kind", "cmgn")
@@ -98,11 +99,17 @@ def spelled(value: Any) -> Any:
     return trust.Given.of(value)
 
 
+def _as_names(condition: Any) -> str | None:
+    """A list of columns, as a recipe has it. A list with a label for each row would have repeats."""
+    is_listed = isinstance(condition, list | tuple) and all(isinstance(n, str) and "," not in n for n in condition)
+    return ",".join(condition) if is_listed and len(set(condition)) == len(condition) else None
+
+
 def _of_init(asked: ArraysRecipe) -> dict[str, Any]:
     """A fine-tuned map keeps its solver and its shapes."""
     if not asked.train.init:
         return {}
-    from monge_dist.launch.export import read_map
+    from monge_dist.launch.map_files import read_map
     from monge_dist.solvers.base import shape_of
 
     about = read_map(asked.train.init).description

@@ -9,11 +9,11 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.paths import local_path
 from monge_dist.config.recipe import TextToImageRecipe
 from monge_dist.core.hardware import default_device
-from monge_dist.data.clip_files import require_clip
-from monge_dist.launch.evaluate import recipe_for_use, stated_network
-from monge_dist.launch.export import open_map
 from monge_dist.launch.folder import RunFolder
+from monge_dist.launch.map_files import open_map
 from monge_dist.launch.preflight import open_encodings
+from monge_dist.launch.reuse import recipe_for_use, stated_network
+from monge_dist.pretrained.clip_files import require_clip
 
 
 def generate(folder: RunFolder, captions: Sequence[str], out: Path, overrides: Mapping[str, Any]) -> list[Path]:

@@ -53,12 +53,12 @@ def _runs_around(file: Location) -> Iterator[tuple[Location, Outline]]:
 
 
 def _data(run: Outline) -> Iterator[str]:
-    """A saved recipe spells every place in full, but for a table of weights."""
+    """A saved recipe spells every place in full, but for a table of weights or conditions."""
     values: dict[str, Any] = run.evaluate | run.decoder | run.data
     for key, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             url = expand_builtin(item) if isinstance(item, str) and key != "cache" else ""
-            is_place = url.startswith("/") or "://" in url or key.endswith("_weights")
+            is_place = url.startswith("/") or "://" in url or key.endswith(("_weights", "_condition"))
             if url and is_place and is_plain(url):
                 yield url
 

@@ -12,14 +12,14 @@ from monge_dist.config.errors import MongeError
 from monge_dist.config.ranks import is_main_process
 from monge_dist.config.recipe import ArraysRecipe, InpaintingRecipe, Recipe, TextToImageRecipe
 from monge_dist.config.specs import EvaluateSpec
-from monge_dist.data.clip_files import clip_weights
-from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.data.manifest import Manifest
-from monge_dist.data.metric_files import dinov2_weights, inception_weights
-from monge_dist.data.weights import DOWNLOAD_HINT, NotDownloaded, Weights
 from monge_dist.launch.folder import RunFolder
 from monge_dist.launch.preflight import is_still_to_repack, open_inputs
 from monge_dist.launch.room import check_room
+from monge_dist.pretrained.clip_files import clip_weights
+from monge_dist.pretrained.decoder_files import DecoderFiles
+from monge_dist.pretrained.metric_files import dinov2_weights, inception_weights
+from monge_dist.pretrained.weights import DOWNLOAD_HINT, NotDownloaded, Weights
 
 DEEPSPEED_VERSIONS = ">=0.20.4,<0.21"  # as in pyproject.toml: the engine leans on DeepSpeed's internals
 
@@ -38,7 +38,7 @@ def check_needs(recipe: Recipe, folder: RunFolder, evaluates: bool, inputs: Any 
         raise MongeError(f"log.trackers names {missing[0]}, which is not installed; run `pip install {missing[0]}`")
     inputs = inputs or open_if_ready(recipe, folder)
     if is_main_process():
-        check_room(recipe, folder, _widths(recipe, inputs))
+        check_room(recipe, folder, _dims(recipe, inputs))
     for note in meet(needs(recipe, getattr(inputs, "manifest", None), True, evaluates), fetches):
         if is_main_process():
             print(f"note: {note}", file=sys.stderr)
@@ -90,7 +90,7 @@ def _distance_needs(spec: EvaluateSpec) -> list[Need]:
     return [Need(dinov2_weights(spec.dinov2), "frechet_dinov2"), Need(inception_weights(spec.inception), "fid and kid")]
 
 
-def _widths(recipe: Recipe, inputs: Any) -> tuple[int, int]:
+def _dims(recipe: Recipe, inputs: Any) -> tuple[int, int]:
     """The other tasks have points of two or three numbers, or images, whose size the networks hardly feel."""
     if isinstance(recipe, ArraysRecipe):
         return inputs.source.dim, inputs.target.dim

@@ -12,13 +12,13 @@ from monge_dist.config.ranks import is_main_process
 from monge_dist.config.recipe import ArraysRecipe, InpaintingRecipe, Recipe, TextToImageRecipe
 from monge_dist.config.signals import STOPPED_EXIT_CODE, on_stop_signal
 from monge_dist.config.specs import ShardDataSpec
-from monge_dist.data.decoder_files import DecoderFiles
 from monge_dist.data.manifest import MANIFEST_NAME, PartName, is_shard_set
 from monge_dist.data.shard_mix import open_shards
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.data.storage import Location
 from monge_dist.launch.folder import RunFolder
 from monge_dist.launch.kinds import KINDS
+from monge_dist.pretrained.decoder_files import DecoderFiles
 
 LEAST_ROWS = 16
 _TAR = re.compile(r"\.(tar|tar\.gz|tgz)$", re.IGNORECASE)

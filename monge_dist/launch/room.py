@@ -11,14 +11,14 @@ from monge_dist.config.specs import MONOTONE_KINDS, NetworkSpec
 from monge_dist.launch.folder import RunFolder
 
 
-def check_room(recipe: Recipe, folder: RunFolder, widths: tuple[int, int]) -> None:
-    """`widths` are the source's and the target's. A remote store does not tell its room."""
+def check_room(recipe: Recipe, folder: RunFolder, dims: tuple[int, int]) -> None:
+    """`dims` are the source's and the target's. A remote store does not tell its room."""
     checkpoints = folder.checkpoints(recipe.checkpoint.url)
     if not checkpoints.folder.is_local:
         return
     place = Path(checkpoints.folder.path)
     disk = shutil.disk_usage(next(there for there in (place, *place.parents) if there.exists()))
-    size = checkpoint_bytes(recipe, widths)
+    size = checkpoint_bytes(recipe, dims)
     # The newest, the best, and one that is being written. One that a stop asks for holds the last good state too.
     count = min(recipe.checkpoint.keep + 2, math.ceil(recipe.train.steps / recipe.checkpoint.every))
     needed = (count + 1) * size - sum(saved.info()["size"] for _, saved in checkpoints.newest_first())
@@ -29,12 +29,12 @@ def check_room(recipe: Recipe, folder: RunFolder, widths: tuple[int, int]) -> No
         )
 
 
-def checkpoint_bytes(recipe: Recipe, widths: tuple[int, int]) -> int:
+def checkpoint_bytes(recipe: Recipe, dims: tuple[int, int]) -> int:
     """Each weight is there in fp32 with two moments and its average, and as it was kept.
 
     It leaves out small things, such as biases and SOAP's preconditioners.
     """
-    source, target = widths
+    source, target = dims
     objective = getattr(recipe, "objective", "saddle")
     if objective == "two_way":
         weights = 2 * _weights(recipe.map, source, 1)

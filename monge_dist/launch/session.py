@@ -15,9 +15,9 @@ from monge_dist.data.stream import BatchShare
 from monge_dist.engines.engine import Engine
 from monge_dist.engines.precision import deterministic_kernels
 from monge_dist.engines.world import World, join_world
-from monge_dist.launch.export import read_map
 from monge_dist.launch.finishing import finish
 from monge_dist.launch.kinds import KINDS
+from monge_dist.launch.map_files import read_map
 from monge_dist.launch.plan import RunPlan
 from monge_dist.maps.transport_map import TransportMap
 from monge_dist.solvers.base import Solver

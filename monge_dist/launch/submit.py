@@ -16,10 +16,10 @@ from monge_dist.config.specs import Spec
 from monge_dist.data.ownership import Ledger
 from monge_dist.data.storage import Location
 from monge_dist.launch.claiming import check_accepts
-from monge_dist.launch.evaluate import is_code, words_to_evaluate
 from monge_dist.launch.folder import RECIPE_NAME, RunFolder
 from monge_dist.launch.needs import check_needs
 from monge_dist.launch.preflight import is_still_to_repack, open_inputs
+from monge_dist.launch.reuse import is_code, words_to_evaluate
 from monge_dist.launch.status import jobs_file, submitted_jobs
 from monge_dist.launch.unrecorded import files_of_job
 

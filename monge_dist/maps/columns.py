@@ -12,6 +12,7 @@ from monge_dist.config.errors import MongeError
 from monge_dist.data.tables import Table
 from monge_dist.data.tables.annotated import annotated_like, annotated_sheet, is_annotated
 from monge_dist.data.tables.arrays import open_object
+from monge_dist.data.tables.cells import are_among
 from monge_dist.data.tables.coordinates import as_fitted
 from monge_dist.data.tables.sheet import Sheet
 from monge_dist.nn.standard import as_floats
@@ -25,6 +26,7 @@ class Columns:
     names: list[str] | None = None
     left_out: list[str] | None = None
     representation: str | None = None  # of an AnnData
+    needs_fp64: bool = False  # so lists and whole numbers become that
 
     def of(self, sheet: Sheet) -> Table:
         return as_fitted(sheet, self.names, self.left_out, self.dim)
@@ -42,12 +44,17 @@ class Columns:
                 return torch.empty(0, self.dim), self.names
             table = self.of(sheet)
             points, names = table.whole(), table.names
+        elif hasattr(points, "iloc") and self.dim > 1 and self.names and are_among(self.names, _labels(points)):
+            points, names = self.read(points.to_frame().T.infer_objects())  # one row, as a Series
+            points = points[0]
         else:
             points, names = points.toarray() if hasattr(points, "tocsr") else points, None
         try:
-            if hasattr(points, "__array__") and not isinstance(points, Tensor):
+            if isinstance(points, Tensor):
+                points = points.double() if self.needs_fp64 and not points.is_floating_point() else points
+            elif hasattr(points, "__array__") or self.needs_fp64:
                 values = np.asarray(points)
-                is_narrow = values.dtype.kind in "iub" or values.dtype.itemsize <= 4
+                is_narrow = not self.needs_fp64 if values.dtype.kind in "iub" else values.dtype.itemsize <= 4
                 points = np.require(values, np.float32 if is_narrow else np.float64, ["C", "W"])
                 points = (
                     points.copy() if min(points.strides, default=0) < 0 else points
@@ -55,6 +62,10 @@ class Columns:
             return as_floats(torch.as_tensor(points)), names
         except (TypeError, ValueError, RuntimeError) as error:
             raise MongeError(f"the map takes rows of real numbers, and not this {type(points).__name__}") from error
+
+
+def _labels(row: Any) -> list[str]:
+    return list(map(str, row.index))
 
 
 def like(given: Any, values: Tensor, names: Sequence[str] | None, representation: str | None = None) -> Any:
@@ -65,6 +76,8 @@ def like(given: Any, values: Tensor, names: Sequence[str] | None, representation
         return annotated_like(given, values.detach().cpu().numpy(), representation, names)
     if not hasattr(given, "iloc"):
         return values
+    if not values.dim():
+        return values.item()
     import pandas
 
     if values.dim() == 1:

@@ -1,11 +1,11 @@
 """A map that takes a condition: a weighted sum of the maps at the anchors near it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from monge_dist.core.points import Captions
 from monge_dist.data.labels import Labels, named_columns, typed_condition
 from monge_dist.data.tables.cells import is_number, listed
 from monge_dist.data.tables.sheet import Sheet
+from monge_dist.maps.columns import Columns
 from monge_dist.maps.saved import SavedMap
 from monge_dist.maps.transport_map import TransportMap
 from monge_dist.nn.canonical import refined_inverse
+from monge_dist.nn.column_rules import ColumnRules
 
 PartFunction = Callable[[TransportMap, Tensor, Tensor], Tensor]
 """Of an anchor's map, some rows, and those rows' numbers."""
@@ -45,6 +47,12 @@ class ConditionalMap(TransportMap):
         self.anchors, self.rules = self.description.anchors, None
         self.network = nn.ModuleList(TransportMap(part, self.cost) for part in self.saved.parts())
         self.conditions = list(map(self.anchors.label, self.anchors.points))
+        means = self.anchors.source_means, self.anchors.target_means
+        self.source_means, self.target_means = (
+            torch.tensor(own, dtype=torch.float64) if own else None for own in means
+        )
+        rules = [part.rules for part in self._maps()]
+        self.common = _CommonRules.of(rules, self.anchors.target_extent) if all(rules) else None
 
     def forward(self, x: Any, condition: Any = None) -> Any:  # type: ignore[override]
         """T(x, u): [B, n] → [B, m]."""
@@ -71,10 +79,20 @@ class ConditionalMap(TransportMap):
 
     def is_far(self, x: Any, condition: Any = None) -> Any:
         """Whether a row lies far outside the source at every condition, or its `condition` far outside theirs."""
-        if condition is None:
-            return reduce(lambda a, b: a & b, (part.is_far(x) for part in self._maps()))
-        far, given = self.is_far(x), self.anchors.is_far(self._encoded(condition, self.source_columns.sheet(x)))
-        return far | (torch.from_numpy(given).to(far.device) if isinstance(far, Tensor) else np.resize(given, len(far)))
+        if not self.knows_extent:
+            return TransportMap.is_far(self, x)
+
+        def at_all(rows: Tensor) -> Tensor:
+            return reduce(torch.logical_and, (part.rules.is_far(rows) for part in self._maps()))
+
+        far, names = self._on_rows(at_all, x, self.source_columns, Columns(1, ["is_far"])), self.anchors.source_names
+        sheet = self.source_columns.sheet(x) if names or condition is not None else None
+        if not _row_count(x) or (condition is None and not (sheet and names and sheet.has(names))):
+            return far
+        given = self.anchors.is_far(_for_each_row(self._encoded(condition, sheet, names), x))
+        if isinstance(far, Tensor):
+            return far | torch.from_numpy(given).to(far.device)
+        return far | (bool(given[0]) if len(given) == 1 else given)
 
     def plot(self, source: Any = None, target: Any = None, condition: Any = None) -> Any:
         """At one `condition`. Without arguments, the report's figure, or else the last of the `conditions`."""
@@ -92,13 +110,7 @@ class ConditionalMap(TransportMap):
 
     def given(self, condition: Any, sheet: Sheet | None = None, names: list[str] | None = None) -> Self:
         """The same module with its `condition` set. If that has a value for each row, calls take the rows in turn."""
-        if condition is None:
-            names = names or self.anchors.source_names
-            if not (sheet and names and sheet.has(names)):
-                raise MongeError(
-                    f"this map needs a condition: {listed(self.anchors.names)}, as in {self.conditions[0]}"
-                )
-        conditions = self._encoded(names if condition is None else condition, sheet)
+        conditions = self._encoded(condition, sheet, names or self.anchors.source_names)
         if (is_far := self.anchors.is_far(conditions)).any():
             first, others = self.anchors.label(conditions[is_far][0]), len(np.unique(conditions[is_far], axis=0)) - 1
             which = f"{first} lies" if not others else f"{first} and {others:,} other conditions lie"
@@ -118,9 +130,9 @@ class ConditionalMap(TransportMap):
             weights, flat = self._next_weights(y), y.reshape(-1, y.shape[-1])
             learned = partial(self._mixed, lambda part, rows, _: backwards[part](rows), weights, is_onward=False)
             if (weights == 1).any(dim=1).all():
-                return learned(flat).reshape(*y.shape[:-1], -1)
+                return learned(flat).reshape(*y.shape[:-1], self.description.source_dim)
             onward = partial(self._mixed, lambda part, rows, _: part._map(rows), weights)
-            return refined_inverse(onward, learned, flat).reshape(*y.shape[:-1], -1)
+            return refined_inverse(onward, learned, flat).reshape(*y.shape[:-1], self.description.source_dim)
 
         return inverse
 
@@ -146,8 +158,13 @@ class ConditionalMap(TransportMap):
     def _maps(self) -> Iterator[Any]:
         return iter(self.network)
 
-    def _encoded(self, condition: Any, sheet: Sheet | None) -> np.ndarray:
+    def _encoded(self, condition: Any, sheet: Sheet | None, own_columns: list[str] | None) -> np.ndarray:
+        """Without a `condition`, from the `own_columns` of the sheet."""
         names, categories = self.anchors.names, self.anchors.categories
+        if condition is None:
+            if not (sheet and own_columns and sheet.has(own_columns)):
+                raise MongeError(f"this map needs a condition: {listed(names)}, as in {self.conditions[0]}")
+            return Labels.of_sheet(sheet, sheet.find(own_columns)).encoded(names, categories)
         is_named = sheet and named_columns(condition, sheet) and not self._are_values(condition)
         labels = Labels.of(
             condition if is_named else typed_condition(condition, names), (is_named and sheet) or None, "the condition"
@@ -163,11 +180,11 @@ class ConditionalMap(TransportMap):
     def _for(self, points: Any, condition: Any, names: list[str] | None = None) -> Self:
         if condition is None and self._left is not None:
             return self
+        if not _row_count(points):
+            return self.at(self.anchors.points[0])
         view = self.given(condition, self.source_columns.sheet(points), names)
         assert view._left is not None
-        if (count := len(view._left)) not in (1, rows := points.shape[0] if hasattr(points, "shape") else len(points)):
-            raise MongeError(f"there are {count:,} conditions for {rows:,} rows; give one, or one for each row")
-        return view
+        return self.at(_for_each_row(view._left, points))
 
     def _next_weights(self, points: Any) -> Tensor:
         """[rows, anchors]"""
@@ -180,13 +197,12 @@ class ConditionalMap(TransportMap):
             own, self._left = own[: len(points)].repeat(rows // max(1, len(points)), axis=0), own[len(points) :]
         return torch.from_numpy(self.anchors.weights(own)).to(points).expand(rows, -1)
 
-    def _summed(self, function: PartFunction, weights: Tensor, x: Tensor, means: Any = None) -> Tensor:
-        total = None
+    def _summed(self, function: PartFunction, weights: Tensor, x: Tensor, means: Tensor | None = None) -> Tensor:
+        total, centres = None, None if means is None else means.to(x.device)
         for number in weights.any(dim=0).nonzero()[:, 0].tolist() or [0]:
             rows, part = weights[:, number].nonzero()[:, 0], self.network[number]
             own = x[rows]
-            if means and own.shape[1:] == (len(means[0]),):
-                centres = torch.tensor(means, dtype=torch.float64, device=x.device)
+            if centres is not None and own.shape[1:] == centres.shape[1:]:
                 own = own + (centres[number] - weights[rows].double() @ centres).to(x)
             found = function(part, own, rows)
             total = found.new_zeros(len(x), *found.shape[1:]) if total is None else total
@@ -195,9 +211,7 @@ class ConditionalMap(TransportMap):
         return total
 
     def _mixed(self, function: PartFunction, weights: Tensor, x: Tensor, is_onward: bool = True) -> Tensor:
-        found = self._summed(
-            function, weights, x, self.anchors.source_means if is_onward else self.anchors.target_means
-        )
+        found = self._summed(function, weights, x, self.source_means if is_onward else self.target_means)
         if not self.description.on_sphere:
             return found
         norms = torch.stack(
@@ -208,18 +222,13 @@ class ConditionalMap(TransportMap):
     def _output(self, function: PartFunction, points: Tensor, is_snapped: bool = True) -> Tensor:
         weights, x = self._next_weights(points), points.reshape(-1, points.shape[-1])
         found = self._mixed(function, weights, x)
-        if (rules := [part.rules for part in self._maps()])[0] and not (weights == 1).any(dim=1).all():
-            found = found.clamp(*_widest([own.bounds for own in rules]).to(found))
-            discrete = reduce(set.intersection, ({*own.whole.tolist(), *own.leveled.tolist()} for own in rules))
-            if is_snapped and discrete:
+        if self.common and not (weights == 1).any(dim=1).all():
+            bounds, discrete, is_whole = (tensor.to(x.device) for tensor in self.common)
+            found = found.clamp(*bounds.to(found))
+            if is_snapped and len(discrete):
                 nearest = self._summed(function, functional.one_hot(weights.argmax(dim=1), weights.shape[1]).to(x), x)
-                is_whole = torch.tensor(
-                    [any(n in own.whole for own in rules) for n in sorted(discrete)], device=x.device
-                )
-                found = found.clone()
-                found[..., sorted(discrete)] = (
-                    found[..., sorted(discrete)].round().where(is_whole, nearest[..., sorted(discrete)])
-                )
+                snapped = found[..., discrete].round().where(is_whole, nearest[..., discrete])
+                found = found.index_copy(-1, discrete, snapped)
         return found.reshape(*points.shape[:-1], *found.shape[1:])
 
     def _map(self, x: Any) -> Tensor:
@@ -233,12 +242,33 @@ class ConditionalMap(TransportMap):
         return self._output(lambda part, rows, numbers: part._sample(rows, keys[numbers.cpu().numpy()], variety), x)
 
     def _log_mass(self, x: Tensor) -> Tensor:
-        flat, means = x.reshape(-1, x.shape[-1]), self.anchors.source_means
-        return self._summed(lambda part, rows, _: part._log_mass(rows), self._next_weights(x), flat, means).reshape(
-            x.shape[:-1]
-        )
+        """The masses are mixed, and not their logarithms, so that they still average 1."""
+        weights, flat = self._next_weights(x), x.reshape(-1, x.shape[-1])
+        masses = self._summed(lambda part, rows, _: part._log_mass(rows).exp(), weights, flat, self.source_means)
+        return masses.clamp(min=torch.finfo(masses.dtype).tiny).log().reshape(x.shape[:-1])
 
 
-def _widest(bounds: list[Tensor]) -> Tensor:
-    low, high = torch.stack(bounds).unbind(1)
-    return torch.stack([low.amin(dim=0), high.amax(dim=0)])
+class _CommonRules(NamedTuple):
+    """Those of the anchors' column rules that also hold between them."""
+
+    bounds: Tensor
+    discrete: Tensor  # the columns that are so at every anchor
+    is_whole: Tensor  # of each of those
+
+    @staticmethod
+    def of(rules: Sequence[ColumnRules], extent: list[list[float]] | None) -> "_CommonRules":
+        spans = [own.bounds.cpu().double() for own in rules]
+        low, high = torch.stack([*spans, *([torch.tensor(extent, dtype=torch.float64)] if extent else [])]).unbind(1)
+        discrete = sorted(set.intersection(*({*own.whole.tolist(), *own.leveled.tolist()} for own in rules)))
+        columns, whole = torch.tensor(discrete, dtype=torch.long), torch.cat([own.whole.cpu() for own in rules])
+        return _CommonRules(torch.stack([low.amin(dim=0), high.amax(dim=0)]), columns, torch.isin(columns, whole))
+
+
+def _row_count(points: Any) -> int:
+    return points.shape[0] if getattr(points, "shape", ()) else len(points) if hasattr(points, "__len__") else 1
+
+
+def _for_each_row(conditions: np.ndarray, points: Any) -> np.ndarray:
+    if len(conditions) not in (1, rows := _row_count(points)):
+        raise MongeError(f"there are {len(conditions):,} conditions for {rows:,} rows; give one, or one for each row")
+    return conditions

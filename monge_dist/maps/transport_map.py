@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -60,11 +61,9 @@ class TransportMap(nn.Module):
         with torch.random.fork_rng(devices=[]):  # the first weights are only replaced
             self._restore()
         self.requires_grad_(False).eval()
-        key = description.representation
-        self.source_columns = Columns(
-            description.source_dim, description.source_names, description.source_left_out, key
-        )
-        self.target_columns = Columns(description.target_dim, description.target_names, representation=key)
+        side = partial(Columns, representation=description.representation, needs_fp64=description.needs_fp64)
+        self.source_columns = side(description.source_dim, description.source_names, description.source_left_out)
+        self.target_columns = side(description.target_dim, description.target_names)
         if names := getattr(self.network, "COLUMNS", None):
             self.source_columns = Columns(len(names), list(names))
         self.call: Callable | None = None  # in place of the network

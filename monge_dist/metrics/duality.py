@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from monge_dist.core.costs import Cost, quadratic
+from monge_dist.core.costs import Cost, all_quadratic, quadratic
 from monge_dist.core.protocols import RowFunction, Validation
 from monge_dist.metrics.misfit import linear_misfit, ridge_misfit
 
@@ -64,9 +64,9 @@ class DualPair:
         return Validation.of_terms([self.unit * term.cpu() for term in (of_x + level, of_y - level)])
 
     def gaps(self) -> Gaps:
-        start, best, replies = self._c_transform(iterations=10)
+        start, best, minimisers = self._c_transform(iterations=10)
         values, basis = self._curvature
-        sides = [side.double() @ (basis * values.sqrt()) for side in (replies, self.y)]
+        sides = [side.double() @ (basis * values.sqrt()) for side in (minimisers, self.y)]
         gain = max(0, linear_misfit(*sides).value, ridge_misfit(*sides).value) / 2
         return Gaps(self.unit * float((start - best).mean()), self.unit * gain)
 
@@ -99,8 +99,8 @@ class DualPair:
         is_quadratic = self.cost is quadratic or getattr(self.cost, "is_quadratic", False)
         count = _MOST_BANK_ROWS if is_quadratic else min(_MOST_BANK_ROWS, _MOST_BANK_VALUES // self.x.numel())
         bank = torch.cat([side[: max(8, count // 2)] for side in (self.y, self.mapped)])
-        heights, pairwise = self.potential(bank), Cost.of(self.cost).pairwise
-        costs = (torch.cdist(p, bank).square() / 2 if is_quadratic else pairwise(p, bank) for p in self.x.split(1024))
+        heights, pairwise = self.potential(bank), all_quadratic if is_quadratic else Cost.of(self.cost).pairwise
+        costs = (pairwise(piece, bank) for piece in self.x.split(1024))
         return bank[torch.cat([(piece - heights).nan_to_num(torch.inf).argmin(dim=1) for piece in costs])]
 
     def _c_transform(self, iterations: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,15 +112,15 @@ class DualPair:
             values, basis = self._curvature
             inverse = (basis / values @ basis.T).to(self.mapped).__rmatmul__
         starts, rows = [self.mapped, *self.other_starts, self._best_known_points()], len(self.x)
-        x, replies = self.x.repeat(len(starts), 1), torch.cat(starts)
-        first, slopes = self._value_and_slope(x, replies)
-        best, rates = first.nan_to_num(torch.inf, torch.inf), torch.ones_like(replies[:, :1])
+        x, minimisers = self.x.repeat(len(starts), 1), torch.cat(starts)
+        first, slopes = self._value_and_slope(x, minimisers)
+        best, rates = first.nan_to_num(torch.inf, torch.inf), torch.ones_like(minimisers[:, :1])
         for _ in range(iterations):
-            tried = self.project(replies - rates * inverse(slopes))
+            tried = self.project(minimisers - rates * inverse(slopes))
             found, found_slopes = self._value_and_slope(x, tried)
             better = (found < best)[:, None]
             best = found.where(better[:, 0], best)
-            replies, slopes = tried.where(better, replies), found_slopes.where(better, slopes)
+            minimisers, slopes = tried.where(better, minimisers), found_slopes.where(better, slopes)
             rates = rates * torch.where(better, 1.3, 0.3)
         best, chosen = best.view(-1, rows).min(dim=0)
-        return first[:rows].double(), best.double(), replies[chosen * rows + torch.arange(rows, device=x.device)]
+        return first[:rows].double(), best.double(), minimisers[chosen * rows + torch.arange(rows, device=x.device)]

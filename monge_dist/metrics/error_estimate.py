@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monge_dist.core.costs import Cost
+from monge_dist.core.costs import Cost, all_quadratic
 from monge_dist.metrics.estimates import Estimate
 from monge_dist.metrics.misfit import linear_misfit, ridge_misfit, shape_misfit, witness_misfit
 
@@ -72,7 +72,7 @@ def detour_of(cost: Cost, x: Tensor, mapped: Tensor) -> float:
     from scipy.optimize import linear_sum_assignment
 
     x, mapped = x[:_REASSIGNED_ROWS], mapped[:_REASSIGNED_ROWS]
-    costs = torch.cdist(x.double(), mapped.double()).square() if cost.is_quadratic else cost.pairwise(x, mapped)
+    costs = all_quadratic(x.double(), mapped.double()) if cost.is_quadratic else cost.pairwise(x, mapped)
     costs = costs.double().nan_to_num(1e300).cpu()
     tie_break = 1e-6 * (costs - costs.diagonal()[:, None]).abs().median() * torch.eye(len(x))
     return float((mapped[linear_sum_assignment(costs - tie_break)[1]] - mapped).double().square().sum(dim=1).mean())

@@ -14,10 +14,10 @@ from monge_dist.config.clip import ClipId
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import EvaluateSpec
 from monge_dist.core.model_code import loading_safely
-from monge_dist.data.metric_files import INCEPTION_URL, inception_file
 from monge_dist.data.photos import shrunk
 from monge_dist.metrics.attempts import attempt
 from monge_dist.metrics.estimates import Estimate, Scores
+from monge_dist.pretrained.metric_files import INCEPTION_URL, inception_file
 
 _AT_ONCE = 32
 Extractor = Callable[[list[Image.Image]], Tensor]

@@ -9,6 +9,7 @@ from monge_dist.core.protocols import Validation
 
 BROKEN_MISMATCH = 0.1
 MOST_ROWS = 2000
+_PERMUTATIONS = 199
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,12 @@ class TwoSample:
     p_value: float
 
 
-def two_sample_test(mapped: Tensor, target: Tensor, permutations: int = 199) -> TwoSample:
+def two_sample_test(mapped: Tensor, target: Tensor) -> TwoSample:
     """The energy test. The rows must be in random order."""
     distances = _distances(mapped, target)
     rows = len(distances) // 2
     generator = torch.Generator().manual_seed(0)
-    orders = [torch.arange(2 * rows), *(torch.randperm(2 * rows, generator=generator) for _ in range(permutations))]
+    orders = [torch.arange(2 * rows), *(torch.randperm(2 * rows, generator=generator) for _ in range(_PERMUTATIONS))]
     signs = torch.stack(orders, dim=1).lt(rows) * 2.0 - 1
     total, contrast = distances.sum(), (signs * (distances @ signs)).sum(dim=0)
     energies = (total - contrast) / (2 * rows**2) - (total + contrast) / (2 * rows * (rows - 1))

@@ -50,7 +50,7 @@ def identify_clip(name: str, pretrained: str | None) -> ClipId:
     return ClipId(name=name, pretrained=pretrained)
 
 
-def embedding_width(clip: ClipId) -> int:
+def embedding_dim(clip: ClipId) -> int:
     with loading_safely(f"the CLIP model {clip}"):
         return open_clip.get_model_config(clip.name)["embed_dim"]
 

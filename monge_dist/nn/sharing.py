@@ -30,23 +30,26 @@ class SharedNetworks(nn.ModuleList):
 
     def _heads(self, name: str, layer: nn.Linear) -> list["_Head"]:
         """As one matrix, since the optimiser's time goes by the number of tensors."""
-        stacks = {}
+        names = {key: f"{name}.{key}".replace(".", "_") for key, _ in layer.named_parameters()}
         for key, first in layer.named_parameters():
-            stacks[key] = nn.Parameter(torch.cat([first.detach(), *[torch.zeros_like(first)] * len(self)]))
-            self.register_parameter(f"{name}.{key}".replace(".", "_"), stacks[key])
-        return [_Head(stacks, layer.out_features, number) for number in range(len(self))]
+            stack = torch.cat([first.detach(), *[torch.zeros_like(first)] * len(self)])
+            self.register_parameter(names[key], nn.Parameter(stack))
+        return [_Head(self._parameters, names, layer.out_features, number) for number in range(len(self))]
 
 
 class _Head(nn.Module):
-    def __init__(self, stacks: dict[str, nn.Parameter], outputs: int, number: int) -> None:
+    """Its stacks are looked up in `held`, so only moving the whole `SharedNetworks` moves them."""
+
+    def __init__(self, held: dict[str, Any], names: dict[str, str], outputs: int, number: int) -> None:
         super().__init__()
-        self.stacks, self.outputs, self.start = stacks, outputs, (1 + number) * outputs
+        self.held, self.names, self.outputs, self.start = held, names, outputs, (1 + number) * outputs
 
     def forward(self, hidden: Tensor) -> Tensor:
         return functional.linear(hidden, **self._tensors())
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {key: own[: self.outputs] + own.narrow(0, self.start, self.outputs) for key, own in self.stacks.items()}
+        stacks = {key: self.held[name] for key, name in self.names.items()}
+        return {key: own[: self.outputs] + own.narrow(0, self.start, self.outputs) for key, own in stacks.items()}
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: tensor.detach() for key, tensor in self._tensors().items()})

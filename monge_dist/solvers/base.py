@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from monge_dist.config.errors import MongeError
 from monge_dist.config.specs import SolverSettings
 from monge_dist.core.damage import SkipBudget
+from monge_dist.core.gaussian import oracle_shrink
 from monge_dist.core.points import Points
 from monge_dist.core.protocols import Phase, RowFunction, Stream, Task
 from monge_dist.data.stream import BatchShare
@@ -38,6 +39,7 @@ class Solver(ABC):
     is_stochastic = False  # it solves problems that have an ε, and no others
     is_static = False  # its losses are pure tensor operations, so they can be compiled and replayed
     start: str | None = None  # what the untrained map is, if it is of any use
+    notes: Sequence[str] = ()  # for the report
 
     def __init__(self, problem: Problem, settings: Any = None, noise: tuple[float, float] = (0, 0)) -> None:
         self.problem, self.noise = problem, noise
@@ -90,6 +92,11 @@ class Solver(ABC):
             (units.source, units.target), self.problem.sides, self.problem.moments, strict=True
         ):
             own.match(moments, side.mean_norm() if self.problem.cost.on_sphere else 1)
+
+    @property
+    def shrink(self) -> float:
+        """Of the covariances, for the closed-form start."""
+        return self.settings.start.shrink or max(map(oracle_shrink, self.problem.moments))
 
     def adapt(self) -> None:  # noqa: B027
         """Set what must follow this problem's data even where the weights are another map's."""

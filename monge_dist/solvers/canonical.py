@@ -25,12 +25,11 @@ class CanonicalSolver(Solver):
 
     def build(self) -> dict[str, Any]:
         if not self.problem.cost.is_quadratic:
-            raise MongeError(f"{type(self).__name__} needs the quadratic or the cosine cost")
+            raise MongeError(f"{type(self).__name__} needs the quadratic or the cosine cost; set objective=saddle")
         (source, target), start = self.problem.moments, self.settings.start
-        shrink = start.shrink or max(oracle_shrink(source), oracle_shrink(target))
         if start.kind == "none" and self.settings.map.kind in MONOTONE_KINDS:
             source, target = (replace(side, covariance=side.shrunk(1)) for side in (source, target))
-        coordinates = CanonicalCoordinates.of(source, target, shrink)
+        coordinates = CanonicalCoordinates.of(source, target, self.shrink)
         if frame := self.problem.frame and self.problem.frame():  # conditions share a network, so their axes must agree
             common = CanonicalCoordinates.of(frame[0], frame[1], max(map(oracle_shrink, frame)))
             coordinates = coordinates.turned_to(common, source)

@@ -25,7 +25,7 @@ def sample_size(dim: int) -> int:
 
 
 @dataclass
-class Columns:
+class ColumnFacts:
     """Of one side. Tensors of two rows hold a lower and an upper value for each column."""
 
     extent: Tensor
@@ -36,7 +36,7 @@ class Columns:
     wild_cells: np.ndarray  # how many each column had
 
     @staticmethod
-    def cleaned(side: Distribution) -> tuple["Columns", Distribution]:
+    def cleaned(side: Distribution) -> tuple["ColumnFacts", Distribution]:
         """Also the side with each wild cell redrawn from its column, as a missing value might be."""
         rows = side.distinct_rows(sample_size(side.dim)).double()
         ordered = in_order(rows)
@@ -58,7 +58,7 @@ class Columns:
             ordered = in_order(rows := cleaned.distinct_rows(len(rows)).double())
         counts = sum(found.values(), np.zeros(side.dim, int))
         wild = wild.where(torch.from_numpy(counts > 0), _OUTWARDS * torch.inf)
-        return Columns(
+        return ColumnFacts(
             ordered[:, [0, -1]].T, _fences(ordered), _bounds(ordered), _kinds(rows, ordered), wild, counts
         ), cleaned
 
@@ -107,7 +107,7 @@ def _kinds(rows: Tensor, ordered: Tensor) -> dict[str, Tensor]:
 
 
 def column_rules(
-    source: Columns, target: Columns, mapped: Tensor, y: Tensor, ordered_y: Tensor, noise: float
+    source: ColumnFacts, target: ColumnFacts, mapped: Tensor, y: Tensor, ordered_y: Tensor, noise: float
 ) -> ColumnRules:
     """For a map whose outputs on training rows are `mapped`. A column is matched only if it clearly needs to be.
 

@@ -32,7 +32,7 @@ class ConditionalSolver(Solver):
         if len({tuple(part.networks) for part in self.parts}) > 1:  # a bank resolves only some of the plans
             self.parts = _alike(make, parts, settings.model_copy(update={"bank": 0}))
         first, draws = self.parts[0], [Part(stochastic=part.description.stochastic) for part in self.parts]
-        self.problem, self.settings, self.start = problem, settings, first.start
+        self.problem, self.settings, self.start, self.notes = problem, settings, first.start, first.notes
         facts = {"anchors": problem.grouping.anchors, "parts": draws}
         self.description = first.description.model_copy(update=facts)
         self.networks = self.build()
@@ -77,10 +77,11 @@ class _Turns:
         def draw() -> list[tuple]:
             count = self.drawn.get(number, 0)
             self.drawn[number], turn = count + 1, count // phases[0].updates % len(phases)
-            return [({"turn": np.array([turn])}, *piece) for piece in phases[turn].draw()]
+            # As a length, which the host can read without waiting for the device.
+            return [({"turn": np.zeros(turn + 1, np.uint8)}, *piece) for piece in phases[turn].draw()]
 
         def loss(piece: Piece) -> dict[str, torch.Tensor]:
-            return phases[int(piece[0]["turn"])].loss(piece[1:])
+            return phases[len(piece[0]["turn"]) - 1].loss(piece[1:])
 
         return replace(phases[0], draw=draw, loss=loss)
 

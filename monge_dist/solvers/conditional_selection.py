@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from monge_dist.config.errors import MongeError
+from monge_dist.core.anchors import evenly_spread
 from monge_dist.core.protocols import Validation
 from monge_dist.metrics.diagnosis import Diagnosis
 from monge_dist.problem import Problem
@@ -35,23 +36,22 @@ class ConditionalValidator(SelectingValidator):
             [SelectingValidator(p, candidates, column_rules) for p in problem.parts],
         )
         rows = float(np.mean([part.effective_rows for part in problem.parts]))
-        count = min(len(self.parts), round(np.clip(_WATCHED_ROWS / rows, _LEAST_WATCHED, _MOST_WATCHED)))
-        numbers = np.linspace(0, len(self.parts) - 1, count).round().astype(int).tolist()
-        self.watched_parts = {number: self.parts[number] for number in numbers}
+        count = round(np.clip(_WATCHED_ROWS / rows, _LEAST_WATCHED, _MOST_WATCHED))
+        self.watched_parts = dict(evenly_spread(list(enumerate(self.parts)), count))
         self.contest, self.has_fallback = self.parts[0].contest, all(part.has_fallback for part in self.parts)
         for part in self.parts:
-            folds = FOLDS * _HELD_OUT_ROWS / (count * part.problem.effective_rows)
+            folds = FOLDS * _HELD_OUT_ROWS / (len(self.watched_parts) * part.problem.effective_rows)
             part.contest.most_folds = round(np.clip(folds, 1, FOLDS))
             part.contest.allies = [other.contest for other in self.parts]
-            part.contest.judges = [other.contest for other in self.watched_parts.values()]
+            part.contest.choosers = [other.contest for other in self.watched_parts.values()]
 
-    def begin(self, solver: Any, device: torch.device) -> None:
+    def begin_without_contest(self, solver: Any, device: torch.device) -> None:
         self.solver, self.device = solver, device
+        nn.ModuleDict(solver.networks).to(device)  # a part's copy of its networks could not move their shared heads
         for part in self.parts[1:] if self.has_fallback else ():
             part.contest.follow(self.contest)
         for part, own in zip(self.parts, solver.parts, strict=True):
             part.begin_without_contest(own, device)
-        _ = self._rival if solver.networks and self.has_fallback else None  # now, so that a time limit allows for it
 
     def validate(self, networks: nn.ModuleDict) -> Validation:
         found = [part.validate(networks_of(networks, number)) for number, part in self.watched_parts.items()]
@@ -60,8 +60,8 @@ class ConditionalValidator(SelectingValidator):
         leeway, trusted = max(own.leeway for own in found), sum(own.is_trusted for own in found)
         return replace(Validation.joined(found), leeway=leeway, is_trusted=trusted > 0.7 * len(found))
 
-    def _network_score(self, networks: nn.ModuleDict) -> Score:
-        return Score.joined([p._network_score(networks_of(networks, n)) for n, p in self.watched_parts.items()])
+    def _network_scores(self, networks: nn.ModuleDict) -> dict[int, Score]:
+        return {n: part._network_score(networks_of(networks, n)) for n, part in self.watched_parts.items()}
 
     @cached_property
     def _rival(self) -> Score:
@@ -74,18 +74,21 @@ class ConditionalValidator(SelectingValidator):
         return float(np.mean([part._champions_error() for part in self.watched_parts.values()]))
 
     def is_hopeless(self, networks: nn.ModuleDict) -> bool:
-        own = (part.is_hopeless(networks_of(networks, number)) for number, part in self.watched_parts.items())
-        return super().is_hopeless(networks) and sum(own) >= 0.75 * len(self.watched_parts)
+        scores = self._network_scores(networks)
+        own = (self.parts[number]._is_hopeless(score) for number, score in scores.items())
+        return self._is_hopeless(Score.joined(list(scores.values()))) and sum(own) >= 0.75 * len(scores)
 
-    def conclude(self, networks: nn.ModuleDict | None, favours_network: bool = False) -> Outcome:
-        if networks and self.has_fallback:  # one condition's few held-out rows seldom decide it
-            duel = {self.contest.champion: self._rival, NETWORK: self._network_score(networks)}
+    def conclude(self, networks: nn.ModuleDict | None) -> Outcome:
+        scores, favours_network = self._network_scores(networks) if networks and self.has_fallback else {}, False
+        if scores:  # one condition's few held-out rows seldom decide it
+            duel = {self.contest.champion: self._rival, NETWORK: Score.joined(list(scores.values()))}
             favours_network = self._winner_of_duel(duel) == NETWORK
         outcomes, rows = [], {}
         for number, (part, point) in enumerate(zip(self.parts, self.grouping.anchors.points, strict=True)):
             label, count = self.grouping.anchors.label(point), self.problem.parts[number].target.effective_rows()
             try:
-                outcomes.append(part.conclude(networks and networks_of(networks, number), favours_network))
+                shared = networks and networks_of(networks, number)
+                outcomes.append(part._conclude(shared, scores.get(number), favours_network))
             except MongeError as error:
                 raise MongeError(f"at {label}, {error}") from error
             part.forget_rows()

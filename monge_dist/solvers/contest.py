@@ -18,7 +18,7 @@ from monge_dist.nn.closed_forms import ClosedForm, DilationMap, EntropicMap
 from monge_dist.nn.column_rules import ColumnRules
 from monge_dist.problem import Problem
 from monge_dist.solvers.closed_forms import ENTROPIC_ROWS, ClosedForms, TrainingRows
-from monge_dist.solvers.columns import Columns, column_rules, sample_size
+from monge_dist.solvers.columns import ColumnFacts, column_rules, sample_size
 from monge_dist.solvers.validator import SCORED_ROWS
 
 FOLDS = 5
@@ -132,13 +132,15 @@ def dual_pair(form: ClosedForm, cost: Callable, x: Tensor, y: Tensor) -> DualPai
 class Contest:
     """Among the closed forms of some `families`, by cross-validation. `given` is a map to fine-tune."""
 
-    def __init__(self, problem: Problem, columns: tuple[Columns, Columns] | None, families: Sequence[str]) -> None:
+    def __init__(
+        self, problem: Problem, columns: tuple[ColumnFacts, ColumnFacts] | None, families: Sequence[str]
+    ) -> None:
         self.problem, self.columns, self.families = problem, columns, families
         self.given: ClosedForm | None = None
         self.makers: dict[str, Maker] = {}
         self.most_folds = FOLDS
         # Where conditions take one champion: all their contests, and those whose folds choose it.
-        self.allies, self.judges = [self], [self]
+        self.allies, self.choosers = [self], [self]
 
     @property
     def has_entries(self) -> bool:
@@ -174,7 +176,7 @@ class Contest:
     @cached_property
     def scores(self) -> dict[str, Score]:
         found: dict[str, Score] = {}
-        folds = [fold for judge in self.judges for fold in judge.folds]
+        folds = [fold for chooser in self.choosers for fold in chooser.folds]
         for name, make in self._entries(found):
             self.makers[name] = make
             found[name] = Score.joined([fold.score_form(make(fold.forms)) for fold in folds])
@@ -183,7 +185,7 @@ class Contest:
     @cached_property
     def champion(self) -> str:
         winner = winner_of(self.scores)
-        return _COPULA if self.judges[1:] and self._needs_both(winner) else winner
+        return _COPULA if self.choosers[1:] and self._needs_both(winner) else winner
 
     def _needs_both(self, winner: str) -> bool:
         """Whether sorting and correlations each mend the diagonal map, by about as much.

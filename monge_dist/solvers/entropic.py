@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from monge_dist.config.errors import MongeError
 from monge_dist.core.costs import unrelated
-from monge_dist.core.gaussian import Gaussian, monge_matrix, oracle_shrink
+from monge_dist.core.gaussian import Gaussian, monge_matrix
 from monge_dist.core.gaussian_plan import GaussianPlan, QuadraticModel
 from monge_dist.core.points import Points
 from monge_dist.core.protocols import Phase, Stream
@@ -32,6 +32,7 @@ _PULL = 0.25  # of the target's spread
 _LEADING = 64
 _PAIRS_PER_DIM = 4
 _SHEARS = 4
+_ONE_MODE = "no bank of target rows was used, so each row's draws come from one Gaussian"
 
 
 class EntropicSolver(Solver):
@@ -68,8 +69,7 @@ class EntropicSolver(Solver):
         x, y = (problem.cost.project(side.sample(_START_ROWS)) for side in problem.sides)
         model = self._cost_model(units, x, y)
         self.units, self.model, self.standard_target = units, model, target
-        shrink = self.settings.start.shrink or max(map(oracle_shrink, problem.moments))
-        plan = GaussianPlan.of(source, target, model.coupling, epsilon, shrink)
+        plan = GaussianPlan.of(source, target, model.coupling, epsilon, self.shrink)
         if problem.frame:  # conditions share a network, and draws between them share their noise
             values, axes = problem.frame()[1].correlation_axes
             plan = plan.along(axes[:, values > 1e-10].flip(1).T)
@@ -87,6 +87,7 @@ class EntropicSolver(Solver):
         shape = MixtureShape(rank, min(rank, _LEADING), 1, _SHEARS * (rank > 1))
         stochastic = Stochastic(epsilon=epsilon, shape=shape, bank=0, potential=None)
         self.scheme = SaddleScheme(self, self._started(stochastic, units, plan, x), plan, model, y)
+        self.notes = [_ONE_MODE]
         return self.scheme.networks
 
     def adapt(self) -> None:

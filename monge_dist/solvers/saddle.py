@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monge_dist.core.gaussian import oracle_shrink
 from monge_dist.core.hardware import default_device
 from monge_dist.core.linear_start import LinearStart, cheapest_linear_start
 from monge_dist.core.points import Points, vectors
@@ -56,7 +55,7 @@ class SaddleSolver(Solver):
     def penalty(self, x: Tensor, mapped: Tensor, y: Tensor) -> Tensor | float:
         """Added to f's loss: about what T(x) would still gain by attaining f's c-transform.
 
-        With it, f climbs the true dual and not T's lagging picture of it, which damps the game. It vanishes at the
+        With it, f climbs the true dual and not T's lagging picture of it, which damps the iteration. It vanishes at the
         saddle point, so it does not move the answer.
         """
         if not (weight := self.settings.reply_penalty):
@@ -93,8 +92,7 @@ class SaddleSolver(Solver):
         return DualPair.under(self.problem.cost, networks["potential"], vectors(x), networks["map"](x), y)
 
     def _linear_start(self, units: StandardMap) -> LinearStart:
-        cost, (source, target) = self.problem.cost, self.problem.moments
-        shrink = self.settings.start.shrink or max(oracle_shrink(source), oracle_shrink(target))
+        cost, (source, target), shrink = self.problem.cost, self.problem.moments, self.shrink
         if cost.on_sphere and cost.is_quadratic:
             return cosine_start(source, target, shrink)
         x = self.problem.source.sample(_START_ROWS)

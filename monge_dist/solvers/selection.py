@@ -17,7 +17,7 @@ from monge_dist.nn.closed_forms import ClosedForm, EntropicMap
 from monge_dist.nn.column_rules import ColumnRules
 from monge_dist.problem import Problem
 from monge_dist.solvers.champion import Champion, is_notable
-from monge_dist.solvers.columns import Columns
+from monge_dist.solvers.columns import ColumnFacts
 from monge_dist.solvers.contest import Contest, Fold, Score, winner_of
 from monge_dist.solvers.validator import SCORED_ROWS, Outcome, Validator
 
@@ -35,10 +35,10 @@ class SelectingValidator(Validator):
     trusts_potential = True  # if not, E1 does not count against the network, and closer outputs are enough for it
 
     def __init__(self, problem: Problem, candidates: Sequence[str], column_rules: bool = True) -> None:
-        self.columns: tuple[Columns, Columns] | None = None
+        self.columns: tuple[ColumnFacts, ColumnFacts] | None = None
         self.uncut = problem = problem.balanced
         if column_rules and not problem.cost.on_sphere:
-            (source, x), (target, y) = map(Columns.cleaned, problem.sides)
+            (source, x), (target, y) = map(ColumnFacts.cleaned, problem.sides)
             self.columns, self.uncut = (source, target), problem.on(x, y).within(source.bounds, target.bounds)
             problem = self.uncut.on(x.clipped(source.fences), y.clipped(target.fences))
             problem.pairs = problem.pairs and replace(problem.pairs, fences=(source.fences, target.fences))
@@ -74,19 +74,26 @@ class SelectingValidator(Validator):
         self.contest.given = form
 
     def is_hopeless(self, networks: nn.ModuleDict) -> bool:
-        network = self._network_score(networks)
+        return self._is_hopeless(self._network_score(networks))
+
+    def _is_hopeless(self, network: Score) -> bool:
         if self._rival.looks_worse_than(network) or not network.is_beaten_by(self._rival, errors=-0.5):
             return False
         return network.is_beaten_by(self._rival, errors=2) or not self._is_too_stiff()
 
-    def conclude(self, networks: nn.ModuleDict | None, favours_network: bool = False) -> Outcome:
-        """With `favours_network`, it is the closed form that has to win clearly."""
+    def conclude(self, networks: nn.ModuleDict | None) -> Outcome:
+        return self._conclude(networks)
+
+    def _conclude(
+        self, networks: nn.ModuleDict | None, score: Score | None = None, favours_network: bool = False
+    ) -> Outcome:
+        """`score` is the network's, if it is known. With `favours_network`, the closed form has to win clearly."""
         contest = self.contest
         if networks and not self.has_fallback:
             return self._of_network(networks)
         table, winner = self._table(contest.scores, contest.champion), contest.champion
         if networks:
-            duel = {winner: self._rival, NETWORK: self._network_score(networks)}
+            duel = {winner: self._rival, NETWORK: score or self._network_score(networks)}
             table[NETWORK], winner = self._table(duel, winner)[NETWORK], self._winner_of_duel(duel, favours_network)
         outcome = self._of_network(networks) if networks and winner == NETWORK else self._of_champion()
         table = {name: {k: v - table[winner].get(k, 0) for k, v in row.items()} for name, row in table.items()}

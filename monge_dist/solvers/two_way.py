@@ -2,7 +2,7 @@
 
 T = id + ∇φ attains the c-transform of the potential −ψ, and S = id + ∇ψ that of −φ. So each network is the map of one
 saddle problem and the potential of the other, and takes a weighted sum of its two gradients. The other network's error
-enters them with opposite signs: the game's rotation is gone, and one update of each per round is stable.
+enters them with opposite signs: the iteration no longer rotates, and one update of each per round is stable.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from monge_dist.nn.canonical import GradientField
 from monge_dist.solvers.canonical import CanonicalSolver
 
 # At 1, small errors cancel exactly, and the networks slowly learn folds that hide in each other's error.
-_REPLY_WEIGHT = 2
+_MAP_WEIGHT = 2
 
 
 class TwoWaySolver(CanonicalSolver):
@@ -44,5 +44,5 @@ class TwoWaySolver(CanonicalSolver):
 def _one_way(own: GradientField, other: GradientField, points: Tensor) -> Tensor:
     value, step = own.value_and_step(points)
     # The same point with its gradient reversed: the map descends on other(·), while `other`'s weights ascend on it.
-    arrival = points + step.detach() + _REPLY_WEIGHT * (step.detach() - step)
-    return value + _REPLY_WEIGHT * step.square().sum(dim=1) / 2 - other(arrival)
+    arrival = points + step.detach() + _MAP_WEIGHT * (step.detach() - step)
+    return value + _MAP_WEIGHT * step.square().sum(dim=1) / 2 - other(arrival)

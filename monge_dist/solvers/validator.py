@@ -64,7 +64,7 @@ class Validator:
         That is the transport cost E c(x, T(x)), the mismatch, its two-sample test and the error estimate. With a
         `potential` [B, m] → [B], it is also the duality gaps.
         """
-        return self.examine(transport, potential).as_report()
+        return self.diagnose_map(transport, potential).as_report()
 
     def validate(self, networks: nn.ModuleDict) -> Validation:
         """Of the averaged networks, about ten times in a run. It decides which weights are kept."""
@@ -107,8 +107,8 @@ class Validator:
         cost, (source, target) = self.problem.cost, self.problem.sides
         if self.problem.epsilon:
             return "it is the distance from the Monge map, and this map draws"
-        if cost.spec.name == "masked":
-            return "the masked cost does not decide the map"
+        if not cost.decides_map:
+            return f"the {cost.spec.name} cost does not decide the map"
         if rows < _LEAST_ROWS_TO_ESTIMATE:
             return f"it needs {_LEAST_ROWS_TO_ESTIMATE} rows a side to score the map on, and has {rows:.0f}"
         if has_distant_atoms(cost.project(source.distinct_rows(_ROWS_FOR_ATOMS))):
@@ -122,7 +122,7 @@ class Validator:
         if solver.networks:
             self._first_map = deepcopy(solver.networks["map"]).eval()
 
-    def examine(self, transport: Callable, potential: Callable[[Tensor], Tensor] | None) -> Diagnosis:
+    def diagnose_map(self, transport: Callable, potential: Callable[[Tensor], Tensor] | None) -> Diagnosis:
         x, y = self._points(self.held_out)
         mapped = self._mapped(transport, x)
         pair = None if potential is None else DualPair.under(self.problem.cost, potential, vectors(x), mapped, y)

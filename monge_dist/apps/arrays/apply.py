@@ -21,6 +21,7 @@ from monge_dist.data.storage import Location
 from monge_dist.data.tables import Table, annotated, check_embeddings, open_sheet, table_writer
 from monge_dist.data.tables.coordinates import not_numbers
 from monge_dist.data.tables.sheet import Sheet
+from monge_dist.data.tables.table import numbered_names
 from monge_dist.nn.building import MapDescription
 
 _CAPTION_TABLES = (".csv", ".tsv", ".json", ".jsonl")
@@ -44,7 +45,7 @@ def apply(transport: TransportMap, source: str, out: str, *_: object) -> str:
     else:
         inputs, names = _read_table(transport, source, dtype)
     if has_mass := _has_mass(transport):
-        names = names or [f"y{column}" for column in range(dim)]
+        names = names or numbered_names(dim)
         names = [*names, _mass_name(names)]
     chunks = _mapped(transport, inputs, has_mass)
     rows = 0

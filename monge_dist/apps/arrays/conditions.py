@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import normalize
 
 from monge_dist import MongeError, Problem, Validator
+from monge_dist.core.anchors import evenly_spread
 from monge_dist.data.labels import Labels
 from monge_dist.distributions.grouping import Grouping
 from monge_dist.metrics.report import Report
@@ -29,10 +30,11 @@ def held_out_conditions(transport: Any, grouping: Grouping) -> dict[str, dict[st
     return found
 
 
-def examine_conditions(transport: Any, problem: Problem, device: torch.device) -> dict[str, dict[str, float]]:
+def diagnose_conditions(transport: Any, problem: Problem, device: torch.device) -> dict[str, dict[str, float]]:
     """On a problem that may have other conditions than the map."""
     return {
-        name: Validator(part, device).examine(view, None).values for name, view, part in parts_of(transport, problem)
+        name: Validator(part, device).diagnose_map(view, None).values
+        for name, view, part in parts_of(transport, problem)
     }
 
 
@@ -42,9 +44,8 @@ def show_conditions(transport: Any, problem: Problem, device: torch.device, foun
     from monge_dist.metrics.scatter import draw_conditions
 
     assert problem.grouping
-    parts, clouds = list(parts_of(transport, problem)), {}
-    for number in np.linspace(0, len(parts) - 1, min(_MOST_DRAWN, len(parts))).round().astype(int):
-        name, view, part = parts[number]
+    clouds = {}
+    for name, view, part in evenly_spread(list(parts_of(transport, problem)), _MOST_DRAWN):
         x, y = Validator(part, device).shown_rows()
         clouds[name] = problem.cost.project(view(x)), problem.cost.project(y)
     for condition, source, target in problem.grouping.held_out[:_MOST_DRAWN]:

@@ -7,6 +7,7 @@ import torch
 
 from monge_dist import Problem
 from monge_dist.apps.arrays.conditions import parts_of
+from monge_dist.core.anchors import evenly_spread
 from monge_dist.metrics.report import Report
 
 _FACTORS = (0.1, 0.3, 1, 3, 10)  # of τ
@@ -19,8 +20,8 @@ def show_masses(transport: Any, problem: Problem, found: Report) -> None:
     from monge_dist.metrics.canvas import rendered
     from monge_dist.metrics.mass_charts import draw_masses
 
-    parts, panels = list(parts_of(transport, problem)), {}
-    for name, view, part in parts[:: -(-len(parts) // _MOST_CONDITIONS)]:
+    panels = {}
+    for name, view, part in evenly_spread(list(parts_of(transport, problem)), _MOST_CONDITIONS):
         assert part.balanced.rebalanced
         plan = part.balanced.rebalanced.coarse()
         shares, curve = plan.source.shares.numpy(), []

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 
 from monge_dist import MongeError, Problem, TransportMap, Validator
-from monge_dist.apps.arrays.conditions import examine_conditions, show_conditions
+from monge_dist.apps.arrays.conditions import diagnose_conditions, show_conditions
 from monge_dist.apps.arrays.masses import show_masses
 from monge_dist.core.points import vectors
 from monge_dist.engines.world import World
@@ -56,12 +56,12 @@ def report(_: object, problem: Problem, transport: TransportMap, world: World) -
         raise MongeError(f"the map is from the columns {about.source_names} to {about.target_names}\n{problem.account}")
     found, potential = with_figures(transport, problem, world.device), None
     if problem.grouping:
-        found.conditions = examine_conditions(transport, problem, world.device)
+        found.conditions = diagnose_conditions(transport, problem, world.device)
         found.diagnosis = {"mismatch": fmean(own["mismatch"] for own in found.conditions.values())}
         return found
     with suppress(MongeError):
         potential = transport.potential_function()
-    diagnosis = Validator(problem, world.device).examine(transport, potential)
+    diagnosis = Validator(problem, world.device).diagnose_map(transport, potential)
     found.diagnosis, found.notes = diagnosis.values, found.notes + diagnosis.notes
     if transport.rules and (share := float(transport.is_far(problem.source.sample(20_000)).double().mean())):
         found.notes.append(f"{share:.2%} of the source's rows lie far outside those that the map was fitted to.")

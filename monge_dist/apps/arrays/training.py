@@ -17,6 +17,7 @@ from monge_dist import (
     solver_for,
 )
 from monge_dist.config.recipe import ArraysRecipe, VectorRecipe
+from monge_dist.config.row_choice import RowChoice
 from monge_dist.config.specs import MONOTONE_KINDS, VECTOR_KINDS, Candidate
 
 
@@ -31,11 +32,11 @@ def open_problem(recipe: ArraysRecipe, given: Mapping[str, Any] | None = None) -
     values = dict(data) | objects
     is_one_table = values["source"] is values["target"] or (data.source == data.target and "source" not in objects)
     if is_one_table and data.source_where and not data.target_where:
-        name, _, chosen = data.source_where.partition("=")
-        values["target_where"] = f"{name[:-1]}={chosen}" if name.endswith("!") else f"{name}!={chosen}"
+        values["target_where"] = str(RowChoice.of(data.source_where).opposite())
     for role, other in (("source", "target"), ("target", "source")):
         own = {key: values[f"{role}_{key}"] for key in ("weights", "columns", "condition", "where")}
-        own["aside"] = [values[f"{other}_condition"], (values[f"{other}_where"] or "").partition("=")[0].rstrip("! ")]
+        their_choice = values[f"{other}_where"]
+        own["aside"] = [values[f"{other}_condition"], their_choice and RowChoice.of(their_choice).column]
         own |= {"most_rows": data.most_rows, "representation": data.representation}
         opened.append(
             Distribution.of(values[role], role, **own, tokens=role == "source" and recipe.map.kind == "transformer")

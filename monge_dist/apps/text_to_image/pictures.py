@@ -19,10 +19,10 @@ from monge_dist.core.decoder import Decoder
 from monge_dist.core.hardware import default_device
 from monge_dist.core.model_code import loading_safely
 from monge_dist.data.batches import to_tensor
-from monge_dist.data.decoder_files import SMALL, DecoderFiles
 from monge_dist.data.photos import from_thumbnail
 from monge_dist.data.shard_reader import ShardSet
 from monge_dist.metrics.paired import nearest
+from monge_dist.pretrained.decoder_files import SMALL, DecoderFiles
 
 _MOST_CANDIDATES = 10_000
 _LONGEST_UNIT_VECTOR = 1.1

@@ -13,6 +13,7 @@ from monge_dist.data.storage import Location
 from monge_dist.data.tables.arrays import columns_sheet, open_object
 from monge_dist.data.tables.cells import listed, shown
 from monge_dist.data.tables.sheet import Column, Sheet
+from monge_dist.data.tables.table import numbered_names
 
 SUFFIX = ".h5ad"
 _OF_OBS = Column("in obs")
@@ -81,8 +82,8 @@ def annotated_like(data: Any, values: np.ndarray, representation: str | None, na
     if representation in data.obsm:
         (result := data.copy()).obsm[representation] = values
         return result
-    index = pandas.Index(names or [f"y{column}" for column in range(values.shape[1])])
+    index = pandas.Index(names or numbered_names(values.shape[1]))
     var = data.var.loc[index] if data.var_names.is_unique and index.isin(data.var_names).all() else None
-    layers = {representation: values} if representation not in (None, "X") else None
+    layers = {representation: values.copy()} if representation not in (None, "X") else None
     var = pandas.DataFrame(index=index) if var is None else var.copy()
     return anndata.AnnData(values, data.obs.copy(), var, layers=layers)

@@ -114,6 +114,9 @@ def as_numbers(values: np.ndarray, dim: int, where: str) -> np.ndarray:
     try:
         if values.dtype.kind in "cMm":
             raise TypeError(f"its type is {values.dtype}")
+        texts = values.flat if values.dtype.kind in "OU" else ()
+        if label := next((text for text in texts if isinstance(text, str) and "_" in text), None):
+            raise ValueError(f"{shown(label)} is text")  # Python would read 1_2 as 12
         if values.dtype.kind == "O" and dim > 1:
             values = np.array(list(map(_nested, values)))
         return (values if values.dtype.kind == "f" else values.astype(np.float64)).reshape(len(values), dim)

@@ -13,7 +13,7 @@ from monge_dist.data.storage import Location
 from monge_dist.data.tables.arrays import as_numbers, as_texts, describe_array, vector_dim
 from monge_dist.data.tables.cells import shown
 from monge_dist.data.tables.sheet import FIRST_ROWS, INDEX, Column, Sheet
-from monge_dist.data.tables.table import Table, chunk_rows
+from monge_dist.data.tables.table import Table, chunk_rows, numbered_names
 
 _SAMPLE_BUFFER_BYTES = 2**16
 
@@ -95,7 +95,7 @@ def _is_bulky(kind: pa.DataType) -> bool:
 
 
 def arrow_batches(table: Table, dtype: np.dtype) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    names = table.names or [f"y{column}" for column in range(table.dim)]
+    names = table.names or numbered_names(table.dim)
     schema = pa.schema([(name, pa.from_numpy_dtype(dtype)) for name in names])
     return schema, (pa.record_batch(list(np.ascontiguousarray(c.T, dtype)), schema=schema) for c in table.chunks())
 

@@ -106,3 +106,8 @@ def check_embeddings(table: Table) -> Iterator[np.ndarray]:
         require_directions(chunk, table.origin, seen)
         seen += len(chunk)
         yield chunk
+
+
+def numbered_names(dim: int) -> list[str]:
+    """For outputs that have no names."""
+    return [f"y{column}" for column in range(dim)]

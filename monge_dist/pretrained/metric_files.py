@@ -4,8 +4,8 @@ import os
 from functools import partial
 from pathlib import Path
 
-from monge_dist.data.hub import cached_file, is_on_hub
-from monge_dist.data.weights import Weights, safetensors_in
+from monge_dist.pretrained.hub import cached_file, is_on_hub
+from monge_dist.pretrained.weights import Weights, safetensors_in
 
 # torch-fidelity's. Spelled here, as is torch's cache, because importing either takes seconds.
 INCEPTION_URL = (

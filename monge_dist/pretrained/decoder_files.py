@@ -11,8 +11,8 @@ from monge_dist.config.clip import DEFAULT_CLIP, ClipId
 from monge_dist.config.errors import MongeError, describe
 from monge_dist.config.paths import expand_builtin
 from monge_dist.config.specs import DecoderSpec
-from monge_dist.data.hub import cached_file, is_on_hub, reach_hub
-from monge_dist.data.weights import DOWNLOAD_HINT, Weights, safetensors_in
+from monge_dist.pretrained.hub import cached_file, is_on_hub, reach_hub
+from monge_dist.pretrained.weights import DOWNLOAD_HINT, Weights, safetensors_in
 
 UNCLIP, KANDINSKY_2_1, KANDINSKY_2_2, SMALL = (
     "StableUnCLIPImg2ImgPipeline",

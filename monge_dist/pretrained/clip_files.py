@@ -7,8 +7,8 @@ from pathlib import Path
 from monge_dist.config.clip import ClipId, names_file
 from monge_dist.config.errors import MongeError
 from monge_dist.core.model_code import no_model_code
-from monge_dist.data.hub import cache_alone
-from monge_dist.data.weights import NotDownloaded, Weights
+from monge_dist.pretrained.hub import cache_alone
+from monge_dist.pretrained.weights import NotDownloaded, Weights
 
 _FOLDER, _HUB = "local-dir:", "hf-hub:"
 

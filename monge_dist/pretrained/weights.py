@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from monge_dist.config.errors import MongeError
-from monge_dist.data.hub import cache_folder, reach_hub
+from monge_dist.pretrained.hub import cache_folder, reach_hub
 
 DOWNLOAD_HINT = "where there is a network, run `monge-dist download` with the same recipe or run, keys and --site"
 

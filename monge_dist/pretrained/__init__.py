@@ -1,0 +1,1 @@
+"""Finding and fetching the weights of CLIP, the decoders and the metrics."""
