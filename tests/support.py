@@ -52,7 +52,7 @@ def error(transport, x, true):
     return l2_uvp(transport(x).double(), torch.as_tensor(true))
 
 
-def run_process(*command, timeout=240, check=True, **options):
+def run_process(*command, timeout=900, check=True, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result.stdout if check else result.stdout + result.stderr

@@ -30,10 +30,8 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
     if networks:
         solver.complete(networks)
     outcome = validator.conclude(networks)  # it may refuse the map
-    description, notes = (
-        solver.description,
-        [*solver.notes, *([trainer.gave_up] if trainer and trainer.gave_up else [])],
-    )
+    description, notes = solver.description, list(solver.notes)
+    notes += [trainer.gave_up] if trainer and trainer.gave_up else []
     if outcome.form:
         description = description.of_form(kind_of(outcome.form))
         ending = f"the winner is the closed form “{outcome.diagnosis.winner}”"
