@@ -22,7 +22,7 @@ def test_the_mismatchs_terms_give_its_value_and_its_standard_error():
     for _ in range(200):
         mapped, target = 1.5 * torch.randn(300, 3) + 0.5, torch.randn(300, 3)
         found.append(mismatch_validation(mapped, target))
-    assert found[-1].error == pytest.approx(two_sample_test(mapped, target, 0).mismatch, rel=1e-3)
+    assert found[-1].error == pytest.approx(two_sample_test(mapped, target).mismatch, rel=1e-3)
     predicted = (
         np.mean([sum(float(rows.var()) / 300 for rows in validation.error_terms) for validation in found]) ** 0.5
     )
