@@ -121,6 +121,52 @@ def test_wrong_conditions_are_named_and_far_ones_flagged(transport, control):
     assert not transport.is_far(control, ("b", 4.5)).any()
 
 
+def test_a_frames_own_conditions_are_flagged_where_they_are_far():
+    x, y = (pandas.DataFrame({"value": normal(600, 1, seed)[:, 0], "dose": np.arange(600) % 3}) for seed in (0, 1))
+    found = monge_dist.fit(x, y, source_condition="dose", target_condition="dose", settings=LINEAR)
+    new = pandas.DataFrame({"value": [0, 0, 99], "dose": [1.5, 40, 1]})
+    assert found.is_far(new).tolist() == [False, True, True]
+    assert found.is_far(new[["value"]]).tolist() == [False, False, True]
+
+
+def anchors_of_sites(sites, rows, **numbers):
+    condition = {"site": [f"s{n % sites}" for n in range(rows)], **numbers}
+    return monge_dist.Problem(normal(99, 1), normal(rows, 1), target_condition=condition).grouping.anchors
+
+
+def test_the_limit_on_categories():
+    assert len(anchors_of_sites(256, 256 * 40).points) == 256
+    with pytest.raises(MongeError, match="257 conditions; the limit is 256"):
+        anchors_of_sites(257, 257 * 40)
+
+
+@pytest.mark.parametrize("doses", [np.arange(40_000) // 13_334 * 1.5, 3 * np.random.default_rng(0).random(40_000)])
+def test_a_dose_counts_in_each_of_many_categories_or_they_are_refused(doses):
+    anchors = anchors_of_sites(125, 40_000, dose=doses)
+    assert len(anchors.points) == 250
+    site, dose = np.array(anchors.points).T
+    effects = anchors.weights(np.array([[7, 0.8], [7, 2.2]])) @ (dose * np.where(site == 7, 5, 1))
+    assert effects == pytest.approx([4, 11], rel=0.25)
+    with pytest.raises(MongeError, match=r"needs 258 conditions.*the limit is 256"):
+        anchors_of_sites(129, 40_000, dose=doses)
+
+
+def test_a_dose_with_too_few_rows_to_follow_is_refused():
+    assert len(anchors_of_sites(100, 9000, dose=np.arange(9000) // 3000).points) == 200
+    with pytest.raises(MongeError, match="too few rows to follow"):
+        anchors_of_sites(4, 200, dose=np.random.default_rng(0).random(200))
+
+
+def test_apply_keeps_the_file_of_the_training_conditions(cli, control, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = treated(600)
+    for name, table in {"x": control, "y": rows[["p", "q"]], "doses": rows[["dose"]]}.items():
+        table.to_csv(f"{name}.csv", index=False)
+    cli("fit", "x.csv", "y.csv", "--out", "run", "--target-condition", "doses.csv", "candidates=linear")
+    assert "trained on" in cli("apply", "run", "x.csv", "--condition", "2", "--out", "doses.csv", fails=True)
+    assert pandas.read_csv("doses.csv").dose.tolist() == rows.dose.tolist()
+
+
 def test_the_sides_may_hold_their_conditions_in_other_shares():
     u, v = np.repeat(["x", "y", "only here"], [1800, 200, 30]), np.repeat(["y", "x"], [1800, 200])
     x = pandas.DataFrame({"value": normal(2030, 1)[:, 0] + 10 * (u == "y"), "site": u})

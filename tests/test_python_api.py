@@ -201,6 +201,12 @@ def test_the_estimator_adapts_a_pipeline_and_honours_set_output():
     np.testing.assert_allclose(pipeline[0].inverse_transform(mapped), x[5:9], atol=0.01)
 
 
+def test_the_estimator_refuses_to_invert_rows_of_another_width_as_scikit_learn_does():
+    estimator = MongeTransport(target=normal(300, 2, 1), settings={"candidates": "linear"}).fit(normal(300, 2))
+    with pytest.raises(ValueError, match="3"):
+        estimator.inverse_transform(normal(5, 3))
+
+
 def test_one_row_of_a_data_frame_is_read_by_its_names():
     frame = pd.DataFrame(normal(300, 2), columns=["a", "b"])
     transport = monge_dist.fit(frame, frame + np.array([5, -5]), settings={"candidates": "linear"})

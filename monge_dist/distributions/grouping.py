@@ -68,9 +68,7 @@ def grouped(source: Distribution, target: Distribution, held_out: Sequence[Any],
     groups = _equal_rows(keys, rows)
     if is_binned:
         numbers = [own[:, is_number] / (np.ptp(conditions[0][:, is_number], axis=0) + 1e-300) for own in conditions]
-        least = len(rows[0]) / max(1, MOST_ANCHORS - len(groups))
-        sizes = [max(least, _bin_rows(len(group[0]), is_number.sum())) for group in groups]
-        groups = [leaf for group, size in zip(groups, sizes, strict=True) for leaf in _bins(numbers, group, size)]
+        groups = _binned(numbers, groups)
     notes = []
     if source.labels and (count := len(rows[1]) - sum(len(group[1]) for group in groups)):
         notes.append(f"{count:,} rows of {source.origin} are left out, since the target lacks their conditions.")
@@ -158,23 +156,48 @@ def _equal_rows(keys: list[np.ndarray], rows: Group) -> list[Group]:
     return [[chosen[own == code] for own, chosen in zip(codes, rows, strict=True)] for code in distinct]
 
 
+def _binned(numbers: list[np.ndarray], categories: list[Group]) -> list[Group]:
+    """Those with most bins yield to the limit first. A map that would ignore the numbers is refused."""
+    wanted = np.array([len(_bins(numbers, own, MOST_ANCHORS)) for own in categories])
+    most = max(n for n in range(1, MOST_ANCHORS + 1) if wanted.clip(max=n).sum() <= MOST_ANCHORS)
+    if most == 1:
+        raise MongeError(
+            f"the target needs {wanted.clip(max=2).sum():,} conditions, two for each category in which a number "
+            f"varies; the limit is {MOST_ANCHORS}, so fit the categories in several runs"
+        )
+    if wanted.max() == 1 and any(np.ptp(numbers[0][own[0]], axis=0).any() for own in categories):
+        raise MongeError(
+            f"too few rows to follow the condition's numbers: each side that has them needs {_LEAST_BINNED_ROWS} rows "
+            f"at low values and {_LEAST_BINNED_ROWS} at high ones, within one category"
+        )
+    return [
+        leaf
+        for own, count in zip(categories, wanted, strict=True)
+        for leaf in _bins(numbers, own, most if count > most else MOST_ANCHORS)
+    ]
+
+
 def _bin_rows(rows: int, numbers: int) -> float:
     """The least in a bin. Finer bins follow the condition more closely, and each is then noisier."""
     return max(_LEAST_BINNED_ROWS, 0.7 * rows / (rows / _LEAST_BINNED_ROWS) ** (numbers / (numbers + 2)))
 
 
-def _bins(numbers: list[np.ndarray], group: Group, least: float) -> list[Group]:
-    """Halved at the median of the widest number, again and again. Equal values stay together."""
+def _bins(numbers: list[np.ndarray], group: Group, most: int, least: float | None = None) -> list[Group]:
+    """Halved at the median of the widest number, into at most `most`. Equal values stay together.
+
+    The first cut need not leave `_bin_rows` on each side, since without it the numbers would have no effect.
+    """
     own = numbers[0][group[0]]
     axis = int(own.std(axis=0).argmax())
     values, counts = np.unique(own[:, axis], return_counts=True)
-    if len(values) == 1:
+    if len(values) == 1 or most == 1:
         return [group]
     middle = int(np.abs(counts.cumsum()[:-1] - len(own) / 2).argmin())
     are_low = [
         side[rows, axis] <= values[middle : middle + 2].mean() for side, rows in zip(numbers, group, strict=True)
     ]
     halves = [[rows[is_low == low] for rows, is_low in zip(group, are_low, strict=True)] for low in (True, False)]
-    if any(len(half[0]) < least or len(half[-1]) < _LEAST_BINNED_ROWS for half in halves):
+    if any(len(half[0]) < (least or _LEAST_BINNED_ROWS) or len(half[-1]) < _LEAST_BINNED_ROWS for half in halves):
         return [group]
-    return [leaf for half in halves for leaf in _bins(numbers, half, least)]
+    least = least or _bin_rows(*own.shape)
+    return _bins(numbers, halves[0], most // 2, least) + _bins(numbers, halves[1], most - most // 2, least)
