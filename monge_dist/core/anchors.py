@@ -7,7 +7,8 @@ from typing import TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-_FAR = 0.25  # of a number's range, beyond its ends
+from monge_dist.core.extent import lies_far
+
 _REACH = 30  # in ranges. So far that the kernel is all but linear, and with it the interpolation
 _OWN_SHARE = 0.3  # of a category, in the kernel. Below 1, single effects count for more than joint ones
 _LEAST_WEIGHT = 1e-3
@@ -37,9 +38,7 @@ class Anchors(BaseModel, frozen=True):
         return ", ".join(f"{name}={value}" for name, value in zip(self.names, values, strict=True))
 
     def is_far(self, conditions: np.ndarray) -> np.ndarray:
-        low, high = np.array(self.extent)
-        margin = _FAR * (high - low) + 1e-6 * np.abs(high)
-        return ((conditions < low - margin) | (conditions > high + margin)).any(axis=1)
+        return lies_far(conditions, np.array(self.extent))
 
     def weights(self, conditions: np.ndarray) -> np.ndarray:
         """[rows, anchors], by kriging. Along one number that interpolates linearly, and goes on with the trend."""

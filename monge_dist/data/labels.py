@@ -15,7 +15,7 @@ from monge_dist.config.row_choice import RowChoice
 from monge_dist.data.storage import Location
 from monge_dist.data.tables import open_sheet
 from monge_dist.data.tables.arrays import columns_sheet, open_object
-from monge_dist.data.tables.cells import is_missing, is_number, listed, plain, shown
+from monge_dist.data.tables.cells import is_missing, is_number, listed, number, plain, shown
 from monge_dist.data.tables.sheet import Sheet
 
 UNNAMED = "condition"
@@ -153,7 +153,7 @@ def _column(sheet: Sheet, place: int) -> np.ndarray:
         cells = np.array([cell.strip() for cell in distinct.tolist()], object)
         words = [cell for cell in cells if not is_number(cell)]  # "none" is a common name for a control
         if not words and not any(map(_THOUSANDS.search, cells)):  # the text was in rows that were not chosen
-            numbers = np.array([float(cell.replace(",", ".")) for cell in cells])
+            numbers = np.array(list(map(number, cells)))
             if np.isfinite(numbers).all():
                 return numbers[rows, None]
         if len(words) < len(cells) and all(is_missing(word) and word.casefold() != "none" for word in words):
@@ -179,7 +179,7 @@ def _encoded(column: np.ndarray, name: str, known: list[str] | None) -> np.ndarr
 def _place(value: str | float, name: str, known: list[str]) -> int:
     if isinstance(value, float):  # among categories such as control, 1 and 10
         texts = [{"true": "1", "false": "0"}.get(text.casefold(), text) for text in known]
-        alike = [n for n, text in enumerate(texts) if is_number(text) and float(text.replace(",", ".")) == value]
+        alike = [n for n, text in enumerate(texts) if is_number(text) and number(text) == value]
     elif value in known:
         return known.index(value)
     else:

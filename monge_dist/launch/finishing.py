@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -62,15 +63,15 @@ def finish(plan: RunPlan, monitor: Monitor, validator: Validator, trainer: Train
     else:
         weights = _weights(solver, outcome, networks, names)
     saved = SavedMap(description, weights, diagnosis, step, plan.recipe.train.steps)
+    transport = cache(lambda: restore(saved).to(validator.device))
     if (grouping := solver.problem.grouping) and grouping.held_out:
-        scores = held_out_conditions(restore(saved).to(validator.device), grouping)
+        scores = held_out_conditions(transport(), grouping)
         saved = replace(saved, diagnosis=(diagnosis := replace(diagnosis, conditions=diagnosis.conditions | scores)))
     Location.of(plan.folder.map_file).write(saved.content())
     if plan.recipe.task == "arrays" and plan.is_kept:
         from monge_dist.apps.arrays.report import with_figures
 
-        transport = restore(saved).to(validator.device)
-        report = with_figures(transport, plan.inputs, validator.device)  # type: ignore[arg-type]
+        report = with_figures(transport(), plan.inputs, validator.device)  # type: ignore[arg-type]
         plan.folder.write((report := report.of_run(plan.folder.path.name, step, diagnosis)).files())
         monitor.say(f"{report}\nreport: {plan.folder.path / 'report.html'}")
     monitor.note(state="finished", step=last, seconds_left=0)

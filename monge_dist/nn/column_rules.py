@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
+from monge_dist.core.extent import lies_far
 from monge_dist.core.quantiles import through
 from monge_dist.nn.closed_forms import Fitted
-
-_FAR = 0.25  # of a column's range, beyond its ends
 
 
 class ColumnRules(Fitted):
@@ -30,9 +29,7 @@ class ColumnRules(Fitted):
         self.has_wild, self.has_bounds = bool(self.wild.isfinite().any()), bool(self.bounds.isfinite().any())
 
     def is_far(self, x: Tensor) -> Tensor:
-        low, high = self.extent.to(x)
-        margin = _FAR * (high - low) + 1e-6 * high.abs()
-        return ((x < low - margin) | (x > high + margin)).any(dim=-1)
+        return lies_far(x, self.extent.to(x))
 
     def tame(self, x: Tensor) -> Tensor:
         if not self.has_wild or x.shape[-1:] != self.wild.shape[1:]:  # the map names a wrong shape

@@ -26,6 +26,11 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
+def number(cell: str) -> float:
+    """Of a cell that `is_number`, whose decimal mark may be a comma."""
+    return float(cell.replace(",", "."))
+
+
 def is_whole(cell: str) -> bool:
     return bool(_WHOLE.fullmatch(cell))
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from monge_dist.config.errors import MongeError
-from monge_dist.data.tables.cells import are_among, is_label, is_number, is_text, is_whole, is_word, listed
+from monge_dist.data.tables.cells import are_among, is_label, is_number, is_text, is_whole, is_word, listed, number
 
 _FLOAT_AS_PANDAS_WRITES = re.compile(r"[.,]0$|\d{7}")
 _LONG_RUN = 10  # so many rising numbers in a line, or fractions below a whole number, are no accident
@@ -152,7 +152,7 @@ def _are_keys(column: Sequence[str]) -> bool:
 
 
 def _rises(cells: list[str]) -> bool:
-    return all(map(is_number, cells)) and all(a < b for a, b in pairwise(float(c.replace(",", ".")) for c in cells))
+    return all(map(is_number, cells)) and all(a < b for a, b in pairwise(map(number, cells)))
 
 
 def _is_header(data: list[Row], shape: _Shape, wanted: list[str], origin: str) -> bool:

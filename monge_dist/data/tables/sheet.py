@@ -11,7 +11,17 @@ from itertools import compress
 import numpy as np
 
 from monge_dist.config.errors import MongeError
-from monge_dist.data.tables.cells import are_among, is_label, is_missing, is_number, is_text, listed, plain, shown
+from monge_dist.data.tables.cells import (
+    are_among,
+    is_label,
+    is_missing,
+    is_number,
+    is_text,
+    listed,
+    number,
+    plain,
+    shown,
+)
 from monge_dist.data.tables.table import Table
 
 MOST_COLUMNS = 2**16
@@ -36,7 +46,7 @@ class Column:
         if not any(cells):
             return EMPTY
         if known and all(map(is_number, known)):
-            return Column.of_numbers(np.array([float(cell.replace(",", ".")) for cell in known]))
+            return Column.of_numbers(np.array(list(map(number, known))))
         return Column("text" if is_label(name) or is_text(known) else None)
 
 
@@ -155,6 +165,6 @@ def require_few_columns(count: int, origin: str) -> None:
 
 def _places(names: Iterable[str]) -> dict[str, list[int]]:
     places = defaultdict(list)
-    for number, name in enumerate(names):
-        places[name].append(number)
+    for place, name in enumerate(names):
+        places[name].append(place)
     return places
