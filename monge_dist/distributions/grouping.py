@@ -158,7 +158,8 @@ def _equal_rows(keys: list[np.ndarray], rows: Group) -> list[Group]:
 
 def _binned(numbers: list[np.ndarray], categories: list[Group]) -> list[Group]:
     """Those with most bins yield to the limit first. A map that would ignore the numbers is refused."""
-    wanted = np.array([len(_bins(numbers, own, MOST_ANCHORS)) for own in categories])
+    finest = [_bins(numbers, own, MOST_ANCHORS) for own in categories]
+    wanted = np.array(list(map(len, finest)))
     most = max(n for n in range(1, MOST_ANCHORS + 1) if wanted.clip(max=n).sum() <= MOST_ANCHORS)
     if most == 1:
         raise MongeError(
@@ -172,8 +173,8 @@ def _binned(numbers: list[np.ndarray], categories: list[Group]) -> list[Group]:
         )
     return [
         leaf
-        for own, count in zip(categories, wanted, strict=True)
-        for leaf in _bins(numbers, own, most if count > most else MOST_ANCHORS)
+        for own, bins in zip(categories, finest, strict=True)
+        for leaf in (bins if len(bins) <= most else _bins(numbers, own, most))
     ]
 
 
